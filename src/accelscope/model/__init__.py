@@ -1,0 +1,1 @@
+"""Values that the other packages share. Standard library only."""

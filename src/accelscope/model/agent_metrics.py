@@ -1,0 +1,28 @@
+"""The metrics in which the agent describes itself."""
+
+from accelscope.model.metrics import counter, gauge, histogram
+
+BUILD_INFO = gauge(
+    "build_info",
+    "The agent's version. histogram_backend is c, or numpy where no compiler was present.",
+    "version",
+    "python_version",
+    "histogram_backend",
+)
+SOURCE_UP = gauge(
+    "source_up", "1 while the source delivers readings. The snapshot gives the reason.", "source"
+)
+POLL_DURATION = histogram(
+    "poll_duration_seconds", "latency", "Time for one poll of one GPU, or of the host.", "source"
+)
+DRIVER_CALL_DURATION = histogram(
+    "driver_call_duration_seconds", "latency", "Time for one call into the GPU driver.", "call"
+)
+DRIVER_RESTARTS = counter(
+    "driver_restarts_total", "Times that the process which holds the GPU driver died."
+)
+CONNECTIONS_DROPPED = counter(
+    "web_connections_dropped_total",
+    "HTTP connections that the agent closed. reason is limit or timeout.",
+    "reason",
+)

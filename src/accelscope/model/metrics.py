@@ -1,0 +1,54 @@
+"""How a metric is declared, and the values that a family of series holds."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+PREFIX = "accelscope_"
+
+Labels = tuple[str, ...]
+"""Label values, in the order of `Metric.labels`."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Metric:
+    name: str
+    type: Literal["gauge", "counter", "histogram"]
+    help: str
+    labels: tuple[str, ...] = ()
+    layout: str = ""
+    """For a histogram, the key under `histograms` in the config that gives its buckets."""
+
+
+def gauge(name: str, text: str, *labels: str) -> Metric:
+    return Metric(PREFIX + name, "gauge", text, labels)
+
+
+def counter(name: str, text: str, *labels: str) -> Metric:
+    return Metric(PREFIX + name, "counter", text, labels)
+
+
+def histogram(name: str, layout: str, text: str, *labels: str) -> Metric:
+    return Metric(PREFIX + name, "histogram", text, labels, layout)
+
+
+class Point(NamedTuple):
+    """The value of one gauge or counter series."""
+
+    metric: Metric
+    labels: Labels
+    value: float
+
+
+class Distribution(NamedTuple):
+    """The value of one histogram series."""
+
+    edges: tuple[float, ...]
+    cumulative: tuple[int, ...]  # one more than edges: the last is the count
+    sum: float
+
+
+class Family(NamedTuple):
+    """All series of one metric at one moment."""
+
+    metric: Metric
+    series: tuple[tuple[Labels, float | Distribution], ...]
