@@ -1,0 +1,40 @@
+"""The 20 ms grid that makes a sensor's histogram count time, whatever the sensor's rate."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from accelscope.model.readings import Trace
+
+STEP_US = 20_000
+
+
+class Held(NamedTuple):
+    samples: NDArray[np.float64]  # one for each grid point that a reading covers
+    missed_seconds: float
+
+
+class TimeGrid:
+    """Holds each reading of one sensor until the next, across traces."""
+
+    def __init__(self) -> None:
+        self._last: tuple[int, float] | None = None
+
+    def feed(self, trace: Trace) -> Held:
+        # A plain loop: a trace has 1 to 50 readings, too few to pay for a dozen NumPy calls.
+        values, repeats, missed_us = [], [], 0
+        max_hold_us = trace.max_hold_seconds * 1e6
+        if self._last is not None and not trace.continues:
+            self._last = self._last[0], math.nan
+        for reading in zip(trace.times_us, trace.values, strict=True):
+            if self._last is not None:
+                (start, value), end = self._last, reading[0]
+                if end - start > max_hold_us or (math.isnan(value) and end > start):
+                    missed_us += end - start
+                elif end > start:
+                    values.append(value)
+                    repeats.append(end // STEP_US - start // STEP_US)
+            self._last = reading
+        return Held(np.array(values, np.float64).repeat(repeats), missed_us / 1e6)
