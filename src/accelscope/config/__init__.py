@@ -1,0 +1,1 @@
+"""Settings: what there is (`schema`), how each is spelled (`values`) and where (`load`)."""

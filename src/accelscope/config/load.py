@@ -1,0 +1,125 @@
+"""Builds a Config from layers: a flag beats the environment, which beats the file."""
+
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import SequenceMatcher
+from functools import cache
+from os import PathLike
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from msgspec import Struct, structs
+
+from accelscope.config import yaml_file
+from accelscope.config.schema import Config
+from accelscope.config.values import Parser
+from accelscope.config.yaml_file import Entry, Section
+from accelscope.model.errors import ConfigError
+
+ENVIRONMENT_PREFIX = "ACCELSCOPE_"
+
+ConfigSource = Mapping[str, Any] | str | PathLike[str] | None
+
+
+@cache
+def settings() -> dict[str, Parser[Any]]:
+    """The parser of each setting, by its dotted key."""
+
+    def walk(section: type, prefix: str) -> Iterator[tuple[str, Parser[Any]]]:
+        for name, kind in get_type_hints(section, include_extras=True).items():
+            if hasattr(kind, "__metadata__"):
+                yield prefix + name, kind.__metadata__[0]
+            else:
+                yield from walk(kind, f"{prefix}{name}.")
+
+    return dict(walk(Config, ""))
+
+
+def variable_for(key: str) -> str:
+    return ENVIRONMENT_PREFIX + key.upper().replace(".", "_")
+
+
+def from_environment(environment: Mapping[str, str]) -> Section:
+    """Other `ACCELSCOPE_*` variables are ignored: Kubernetes sets some for a Service so named."""
+    named = ((key, variable_for(key)) for key in settings())
+    return Section(
+        Entry(key, environment[name], name) for key, name in named if environment.get(name)
+    )
+
+
+def from_source(source: ConfigSource) -> Section:
+    """The layer in a mapping, or in the file at a path."""
+    if source is None:
+        return Section()
+    if isinstance(source, Mapping):
+        return Section(Entry(str(key), value, "config") for key, value in source.items())
+    return yaml_file.read(Path(source))
+
+
+def load(*layers: Section) -> Config:
+    """A later layer beats an earlier one, and the first beats the defaults."""
+    config = Config()
+    for layer in layers:
+        for key, value in _parse(layer).items():
+            config = _with(config, key.split("."), value)
+    if config.demo and config.replay.file:
+        raise ConfigError("demo and replay.file are both set: choose one")
+    return config
+
+
+def _with(section: Any, path: list[str], value: Any) -> Any:
+    assert isinstance(section, Struct)
+    if len(path) > 1:
+        value = _with(getattr(section, path[0]), path[1:], value)
+    return structs.replace(section, **{path[0]: value})
+
+
+def _parse(layer: Section) -> dict[str, Any]:
+    parsed: dict[str, Any] = {}
+    for key, value, origin in _leaves(layer, ""):
+        if key in parsed:
+            raise ConfigError(f"{origin}: {key} is set twice")
+        try:
+            parsed[key] = settings()[key](value)
+        except ValueError as error:
+            given = "nothing" if value is None else _brief(value)
+            raise ConfigError(f"{origin}: {key}: {error}, got {given}") from None
+    return parsed
+
+
+def _leaves(entries: Iterable[Entry], prefix: str) -> Iterator[Entry]:
+    for spelled, value, origin in entries:
+        key = prefix + spelled.strip().lower().replace("-", "_")
+        inside = [each for each in settings() if each.startswith(f"{key}.")]
+        if isinstance(value, Mapping):
+            value = from_source(value)
+        if key in settings():
+            yield Entry(key, value, origin)
+        elif not inside:
+            unknown = _brief(prefix + spelled)
+            raise ConfigError(f"{origin}: unknown key {unknown}; the nearest is {_nearest(key)}")
+        elif isinstance(value, Section):
+            yield from _leaves(value, f"{key}.")
+        elif value is not None:
+            raise ConfigError(
+                f"{origin}: {key} is a section, got {_brief(value)}; set {' or '.join(inside[:3])}"
+            )
+
+
+def _nearest(key: str) -> str:
+    """The likeliest meaning of a key that is misspelled, or indented under the wrong section."""
+    paths = [each.split(".") for each in settings()]
+    valid = dict.fromkeys(".".join(path[:end]) for path in paths for end in range(1, len(path) + 1))
+    key = key[:100]
+
+    def likeness(other: str) -> float:
+        names = key.rpartition(".")[2], other.rpartition(".")[2]
+        return SequenceMatcher(None, key, other).ratio() + 2 * SequenceMatcher(None, *names).ratio()
+
+    return max(valid, key=likeness)
+
+
+def _brief(value: Any) -> str:
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 80
+    return shortener.repr(value)

@@ -1,0 +1,80 @@
+"""Every setting, with its parser and its default. config.yaml describes them for users.
+
+Durations are held in seconds.
+"""
+
+from typing import Annotated
+
+from msgspec import Struct
+
+from accelscope.config import values
+from accelscope.config.values import Address, Duration, list_of, number, one_of, optional
+
+Switch = Annotated[bool, values.switch]
+Text = Annotated[str, values.text]
+Patterns = Annotated[tuple[str, ...], list_of(values.text)]
+DeviceList = Annotated[tuple[int | str, ...], list_of(values.device)]
+
+
+class Web(Struct, frozen=True):
+    listen_address: Annotated[Address | None, optional(values.address)] = Address(
+        "127.0.0.1", 10090
+    )
+    max_connections: Annotated[int, number(int, 1, 65536)] = 512
+    connection_timeout: Annotated[float, Duration("1s", "1h")] = 75.0
+
+
+class Devices(Struct, frozen=True):
+    include: DeviceList = ()
+    exclude: DeviceList = ()
+
+
+class Nvml(Struct, frozen=True):
+    enabled: Switch = True
+
+
+class Host(Struct, frozen=True):
+    enabled: Switch = True
+    sensor_interval: Annotated[float, Duration("100ms", "1h")] = 5.0
+    exclude_sensors: Patterns = ()
+    exclude_interfaces: Patterns = ("lo", "veth*", "cali*", "lxc*", "eni*", "azv*", "gke*", "br-*")
+
+
+class Replay(Struct, frozen=True):
+    file: Annotated[str | None, optional(values.text)] = None
+    speed: Annotated[float, number(float, 0.01, 10_000)] = 1.0
+    loop: Switch = False
+
+
+class Buckets(Struct, frozen=True):
+    edges: Annotated[tuple[float, ...], values.edges]
+
+
+class Histograms(Struct, frozen=True):
+    power: Buckets = Buckets((*range(25, 400, 25), *range(400, 1000, 50), *range(1000, 1601, 100)))
+    ramp: Buckets = Buckets((10, 25, 50, 100, 250, 500, 1000, 2000, 3000, 4000, 6000, 10000))
+    utilization: Buckets = Buckets((0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99))
+    latency: Buckets = Buckets((0.00001, 0.0001, 0.0005, 0.001, 0.005, 0.02, 0.1, 0.5, 2, 10))
+
+
+class Paths(Struct, frozen=True):
+    procfs: Text = "/proc"
+    sysfs: Text = "/sys"
+
+
+class Log(Struct, frozen=True):
+    level: Annotated[str, one_of("debug", "info", "warn", "error", warning="warn")] = "info"
+    format: Annotated[str, one_of("logfmt", "json", text="logfmt")] = "logfmt"
+
+
+class Config(Struct, frozen=True):
+    interval: Annotated[float, Duration("100ms", "1h")] = 1.0
+    web: Web = Web()
+    devices: Devices = Devices()
+    nvml: Nvml = Nvml()
+    host: Host = Host()
+    demo: Switch = False
+    replay: Replay = Replay()
+    histograms: Histograms = Histograms()
+    path: Paths = Paths()
+    log: Log = Log()
