@@ -1,0 +1,97 @@
+"""The Sink that sources deliver to, and the immutable views that are served from it."""
+
+import itertools
+import platform
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from accelscope.config.schema import Histograms
+from accelscope.histogram.kernel import HistogramKernel
+from accelscope.model import agent_metrics
+from accelscope.model.metrics import Family, Labels, Metric, Point
+from accelscope.model.readings import DeviceReading, HostReading, Identity, Status
+from accelscope.model.snapshot import Snapshot, SourceSnapshot
+from accelscope.model.version import VERSION
+from accelscope.store.device import Device
+from accelscope.store.host import Host
+from accelscope.store.totals import Totals
+
+
+class Store:
+    """Owned by one event loop: nothing here locks."""
+
+    def __init__(self, layouts: Histograms, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._totals = Totals(layouts)
+        self._devices: dict[str, Device] = {}
+        self._host = Host(self._totals)
+        self._sources: dict[str, SourceSnapshot] = {}
+        self._awaited: set[str] = set()
+        self._build = (VERSION, platform.python_version(), HistogramKernel(1, 1, 0).backend)
+
+    def expect_source(self, name: str) -> None:
+        self._sources[name] = SourceSnapshot(False, "starting")
+        self._awaited.add(name)
+
+    @property
+    def settled(self) -> bool:
+        """Whether each source has finished its first poll, or failed it."""
+        return not self._awaited
+
+    def source_status(self, name: str, failure: str | None) -> None:
+        self._sources[name] = SourceSnapshot(failure is None, failure)
+        self._awaited.discard(name)
+
+    def put_device(self, reading: DeviceReading) -> None:
+        self._device(reading.identity).put(reading, self._clock())
+
+    def device_down(self, identity: Identity, status: Status, reason: str) -> None:
+        self._device(identity).mark_down(status, reason)
+
+    def put_host(self, probe: str, reading: HostReading, next_in_seconds: float) -> None:
+        self._host.put(probe, reading, self._clock() + next_in_seconds)
+
+    def observe(self, metric: Metric, labels: Labels, values: Sequence[float]) -> None:
+        self._totals.observe(metric, labels, values)
+
+    def increase(self, metric: Metric, labels: Labels, amount: float) -> None:
+        self._totals.increase(metric, labels, amount)
+
+    def tick(self) -> None:
+        """Withhold what is overdue, and bin what has come in."""
+        now = self._clock()
+        for device in self._devices.values():
+            device.check_silence(now)
+        self._host.expire(now)
+        self._totals.flush()
+
+    def snapshot(self) -> Snapshot:
+        self.tick()
+        devices = tuple(device.snapshot() for device in self._ordered_devices())
+        return Snapshot(time.time(), devices, self._host.snapshot(), sources=dict(self._sources))
+
+    def families(self) -> tuple[Family, ...]:
+        self.tick()
+        series: defaultdict[Metric, dict[Labels, float]] = defaultdict(dict)
+        for metric, labels, value in self._points():
+            series[metric][labels] = value
+        newest = (Family(metric, tuple(each.items())) for metric, each in series.items())
+        everything = itertools.chain(newest, self._totals.families())
+        return tuple(sorted(everything, key=lambda family: family.metric.name))
+
+    def _points(self) -> Iterator[Point]:
+        yield Point(agent_metrics.BUILD_INFO, self._build, 1)
+        for name, source in self._sources.items():
+            yield Point(agent_metrics.SOURCE_UP, (name,), float(source.up))
+        for device in self._ordered_devices():
+            yield from device.points()
+        yield from self._host.points()
+
+    def _ordered_devices(self) -> list[Device]:
+        return sorted(self._devices.values(), key=lambda d: (d.identity.kind, d.identity.index))
+
+    def _device(self, identity: Identity) -> Device:
+        if identity.uuid not in self._devices:
+            self._devices[identity.uuid] = Device(identity, self._totals)
+        return self._devices[identity.uuid]
