@@ -1,0 +1,1 @@
+"""Where readings come from. Each source implements `base.Source`."""

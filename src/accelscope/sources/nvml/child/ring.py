@@ -1,0 +1,100 @@
+"""Drains the driver's own buffer of power samples.
+
+Neither the buffer's depth nor the epoch of its timestamps is documented, so nothing here depends
+on them. Only differences of timestamps are used. Each drain asks again for the newest sample that
+it has already seen: if that one is gone, the buffer has overrun.
+"""
+
+import statistics
+import time
+from itertools import pairwise
+from typing import Any
+
+from accelscope.model.readings import Trace, longest_hold_seconds
+from accelscope.sources.nvml.child.driver import (
+    NO_DATA,
+    NOT_FOUND,
+    NOT_SUPPORTED,
+    Driver,
+    DriverError,
+    union_value,
+)
+
+_TOTAL_POWER_SAMPLES = 0
+_SAME_SAMPLE_US = 2000  # in case the driver converts its timestamps anew on each call
+_STALLED_US = 3_000_000  # an idle card still adds about one sample a second
+_RAN_AHEAD_US = 2_000_000
+_CLOCK_STEP_NS = 20_000_000
+
+Sample = tuple[int, float]  # the driver's microseconds, watts
+
+
+class PowerRing:
+    def __init__(self, driver: Driver, handle: Any) -> None:
+        self._driver = driver
+        self._handle = handle
+        self._following = False
+        self._cursor = 0
+        self._newest: Sample = (0, 0.0)
+        self._advanced_at_us = 0
+        self._offset_us = 0  # from the driver's clock to the monotonic one
+        self._wall_offset_ns = time.time_ns() - time.monotonic_ns()
+
+    @property
+    def newest_watts(self) -> float:
+        return self._newest[1]
+
+    def drain(self) -> Trace:
+        """The samples since the last drain. Raises a lasting error if the buffer is of no use."""
+        if self._wall_clock_stepped() or not self._following:
+            return self._start()
+        samples = self._fetch(self._cursor)
+        now_us, seen = time.monotonic_ns() // 1000, self._newest[0]
+        fresh = [sample for sample in samples if sample[0] > seen + _SAME_SAMPLE_US]
+        waited_us = now_us - self._advanced_at_us
+        if not fresh:
+            return self._start() if waited_us > _STALLED_US else Trace((), ())
+        if fresh[-1][0] - seen > waited_us + _RAN_AHEAD_US:
+            return self._start()
+        stamps = [seen, *(stamp for stamp, _ in fresh)]
+        spacing_us = statistics.median_low(b - a for a, b in pairwise(stamps))
+        overran = len(fresh) == len(samples) and stamps[1] - seen > 1.5 * spacing_us
+        self._cursor, self._newest, self._advanced_at_us = stamps[-2], fresh[-1], now_us
+        return Trace(
+            [stamp + self._offset_us for stamp in stamps[1:]],
+            [watts for _, watts in fresh],
+            longest_hold_seconds(spacing_us / 1e6 if len(fresh) > 1 else 0),
+            continues=not overran,
+        )
+
+    def _start(self) -> Trace:
+        """Discard the backlog, and follow the buffer from its newest sample."""
+        self._following = False
+        samples = self._fetch(0)
+        if not samples or abs(samples[-1][0] - self._newest[0]) <= _SAME_SAMPLE_US:
+            raise DriverError(NOT_SUPPORTED, "the driver's power buffer does not fill")
+        self._cursor, self._newest = samples[-2:][0][0], samples[-1]
+        self._advanced_at_us = time.monotonic_ns() // 1000
+        self._offset_us = self._advanced_at_us - self._newest[0]
+        self._following = True
+        return Trace([self._advanced_at_us], [self.newest_watts], continues=False)
+
+    def _fetch(self, after: int) -> list[Sample]:
+        try:
+            value_type, records = self._driver.call(
+                "nvmlDeviceGetSamples", self._handle, _TOTAL_POWER_SAMPLES, after
+            )
+        except DriverError as error:
+            # One failure loses nothing: the samples wait in the buffer for the next drain.
+            if error.code in (NOT_FOUND, NO_DATA) or (self._following and not error.ends_gpu):
+                return []
+            raise
+        samples = ((r.timeStamp, union_value(r.sampleValue, value_type) / 1000) for r in records)
+        return sorted(sample for sample in samples if sample[0])
+
+    def _wall_clock_stepped(self) -> bool:
+        before, wall, after = time.monotonic_ns(), time.time_ns(), time.monotonic_ns()
+        if after - before > _CLOCK_STEP_NS // 4:  # this thread was paused between the clocks
+            return False
+        previous, self._wall_offset_ns = self._wall_offset_ns, wall - after
+        return abs(self._wall_offset_ns - previous) > _CLOCK_STEP_NS
