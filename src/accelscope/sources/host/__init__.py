@@ -1,0 +1,1 @@
+"""The host: kernel counters through psutil, and sensors straight from sysfs."""

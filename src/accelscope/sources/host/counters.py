@@ -1,0 +1,91 @@
+"""CPU, memory, load, disks and network, through psutil."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+
+import psutil
+
+from accelscope.model.metrics import Point, counter, gauge
+from accelscope.model.readings import HostReading
+
+MAX_DEVICES = 64  # disks, and network interfaces
+
+CPU_SECONDS = counter("host_cpu_seconds_total", "Time of all CPUs together, by mode.", "mode")
+CPUS = gauge("host_cpus", "Logical CPUs that are online.")
+MEMORY_TOTAL = gauge("host_memory_total_bytes", "RAM capacity.")
+MEMORY_AVAILABLE = gauge("host_memory_available_bytes", "RAM that can be had without swapping.")
+MEMORY_USED = gauge("host_memory_used_ratio", "Share of RAM that is not available.")
+LOAD = gauge("host_load_average", "Load average. window is 1m, 5m or 15m.", "window")
+DISK_READ = counter("host_disk_read_bytes_total", "Bytes read from a physical disk.", "disk")
+DISK_WRITTEN = counter("host_disk_written_bytes_total", "Bytes written to a physical disk.", "disk")
+DISK_BUSY = counter("host_disk_busy_seconds_total", "Time with I/O in flight.", "disk")
+
+# These have no `host_`: /proc/net shows the reader's network namespace, wherever /proc is from.
+_SEEN_FROM = "in the agent's network namespace, which in a container is the pod's."
+NETWORK_RECEIVED = counter(
+    "network_receive_bytes_total", f"Bytes received {_SEEN_FROM}", "interface"
+)
+NETWORK_SENT = counter("network_transmit_bytes_total", f"Bytes sent {_SEEN_FROM}", "interface")
+
+# The guest modes are left out: the kernel also counts them as user and nice.
+_MODES = ("user", "nice", "system", "idle", "iowait", "irq", "softirq", "steal")
+
+
+class Cpu:
+    def __init__(self) -> None:
+        self._seconds = dict.fromkeys(_MODES, 0.0)
+
+    def __call__(self) -> HostReading:
+        times = psutil.cpu_times()
+        for mode, before in self._seconds.items():
+            # iowait can step back, which Prometheus would take for a reset (proc_stat(5)).
+            self._seconds[mode] = max(before, getattr(times, mode))
+        points = [Point(CPU_SECONDS, (mode,), value) for mode, value in self._seconds.items()]
+        if count := psutil.cpu_count():
+            points.append(Point(CPUS, (), count))
+        return HostReading(points)
+
+
+def memory() -> HostReading:
+    ram = psutil.virtual_memory()
+    used = 1 - ram.available / ram.total
+    points = (
+        Point(MEMORY_TOTAL, (), ram.total),
+        Point(MEMORY_AVAILABLE, (), ram.available),
+        Point(MEMORY_USED, (), used),
+    )
+    return HostReading(points, {"memory_utilization": 100 * used})
+
+
+def load() -> HostReading:
+    averages = zip(("1m", "5m", "15m"), psutil.getloadavg(), strict=True)
+    return HostReading([Point(LOAD, (window,), value) for window, value in averages])
+
+
+def physical_disks(sysfs: Path) -> frozenset[str]:
+    """Partitions, RAID and mapped devices would count the same bytes again."""
+    return frozenset(link.parent.name for link in sysfs.glob("block/*/device"))
+
+
+def disks(names: frozenset[str]) -> HostReading:
+    def points() -> Iterator[Point]:
+        # nowrap keeps process-wide state, and Prometheus handles a reset itself.
+        counters = psutil.disk_io_counters(perdisk=True, nowrap=False)
+        for name in sorted(names.intersection(counters))[:MAX_DEVICES]:
+            yield Point(DISK_READ, (name,), counters[name].read_bytes)
+            yield Point(DISK_WRITTEN, (name,), counters[name].write_bytes)
+            yield Point(DISK_BUSY, (name,), counters[name].busy_time / 1000)
+
+    return HostReading(tuple(points()))
+
+
+def network(exclude: tuple[str, ...]) -> HostReading:
+    def points() -> Iterator[Point]:
+        counters = psutil.net_io_counters(pernic=True, nowrap=False)
+        wanted = (name for name in counters if not any(fnmatch(name, each) for each in exclude))
+        for name in sorted(wanted)[:MAX_DEVICES]:
+            yield Point(NETWORK_RECEIVED, (name,), counters[name].bytes_recv)
+            yield Point(NETWORK_SENT, (name,), counters[name].bytes_sent)
+
+    return HostReading(tuple(points()))

@@ -1,0 +1,120 @@
+"""CPU and DRAM energy from RAPL, accumulated across the counters' wraps."""
+
+import math
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from accelscope.model.metrics import Metric, Point, counter, gauge, histogram
+from accelscope.model.readings import TICK_SECONDS, HostReading, Trace
+from accelscope.sources.host.probe import read_int, read_optional
+
+ENERGY = counter(
+    "host_rapl_energy_joules_total",
+    "Energy of each CPU package and its DRAM since the agent started. The series add up.",
+    "domain",
+)
+PART_ENERGY = counter(
+    "host_rapl_subdomain_energy_joules_total",
+    "Energy of a part of a package (core, uncore), which the package's energy includes.",
+    "domain",
+)
+PLATFORM_ENERGY = counter(
+    "host_rapl_platform_energy_joules_total",
+    "Energy of the platform (psys), which includes the packages.",
+    "domain",
+)
+POWER = gauge("host_rapl_power_watts", "Mean power of packages and DRAM over the last second.")
+POWER_SAMPLES = histogram(
+    "host_rapl_power_samples_watts",
+    "power",
+    "Power of packages and DRAM, from 1 s means. Each count is 20 ms, so sum * 0.02 is joules.",
+)
+
+_MAX_DOMAIN_WATTS = 2000.0
+_SHORTEST_SECONDS = 0.1  # the counters step every millisecond
+_NEEDS_ROOT = (
+    "RAPL's energy_uj files are for root only since Linux 5.10; "
+    "make them readable by the agent's group, or grant CAP_DAC_READ_SEARCH"
+)
+
+
+class Domain:
+    def __init__(self, folder: Path, name: str, metric: Metric) -> None:
+        self.name = name
+        self.metric = metric
+        self.joules = 0.0
+        self._folder = folder
+        self._last: tuple[int, float] | None = None
+
+    def read_watts(self, clock: Callable[[], float]) -> float | None:
+        """The mean power since the last read, or None where the counter does not tell."""
+        microjoules, now = read_int(self._folder / "energy_uj"), clock()
+        last, self._last = self._last, (microjoules, now)
+        if last is None or now <= last[1]:
+            return None
+        rise, seconds = (microjoules - last[0]) / 1e6, now - last[1]
+        if rise < 0:
+            rise += read_int(self._folder / "max_energy_range_uj") / 1e6
+            if not 0 <= rise <= _MAX_DOMAIN_WATTS * max(seconds, TICK_SECONDS):
+                return None  # a reset, as after a suspend, and no wrap
+        self.joules += rise
+        return rise / seconds
+
+
+def find_domains(sysfs: Path) -> list[Domain]:
+    """`intel-rapl-mmio` is left out: it shows the same packages again. AMD uses the name too."""
+    domains = []
+    for folder in sorted(sysfs.glob("class/powercap/intel-rapl:*")):
+        name = read_optional(folder / "name")
+        if match := re.fullmatch(r"(intel-rapl:\w+):\w+", folder.name):
+            # DRAM is listed under its package, but is measured apart from it.
+            metric = ENERGY if name == "dram" else PART_ENERGY
+            name = f"{read_optional(folder.with_name(match[1]) / 'name')}/{name}"
+        else:
+            metric = PLATFORM_ENERGY if name.startswith("psys") else ENERGY
+        domains.append(Domain(folder, name or folder.name, metric))
+    return domains
+
+
+class Rapl:
+    def __init__(self, domains: list[Domain], clock: Callable[[], float] = time.monotonic) -> None:
+        self._domains = domains
+        self._clock = clock
+        self._read_at: float | None = None
+
+    def __call__(self) -> HostReading:
+        try:
+            if self._read_at is None:
+                self._read()
+            assert self._read_at is not None
+            time.sleep(max(0, self._read_at + _SHORTEST_SECONDS - self._clock()))
+            return self._read()
+        except PermissionError:
+            return HostReading(missing={"power_consumption": _NEEDS_ROOT})
+
+    def _read(self) -> HostReading:
+        since = self._read_at
+        points, parts = [], []
+        for domain in self._domains:
+            try:
+                watts = domain.read_watts(self._clock)
+            except PermissionError:
+                raise
+            except (OSError, ValueError):
+                watts = None
+            else:
+                points.append(Point(domain.metric, (domain.name,), domain.joules))
+            if domain.metric is ENERGY:
+                parts.append(watts)
+        self._read_at = self._clock()
+        if since is None or not parts or None in parts:
+            return HostReading(points)  # the sum of some packages would be a wrong number
+        total = sum(filter(None, parts))
+        if not 0 < total <= _MAX_DOMAIN_WATTS * len(parts):  # a VM can have counters that stand
+            return HostReading(points, missing={"power_consumption": "RAPL gives no usable power"})
+        # The mean belongs to the time before this read.
+        trace = Trace([round(since * 1e6), round(self._read_at * 1e6)], [total, math.nan])
+        points.append(Point(POWER, (), total))
+        return HostReading(points, {"power_consumption": total}, traces={POWER_SAMPLES: trace})
