@@ -1,0 +1,153 @@
+"""Eight simulated GPUs: five that train together, two that serve requests, and one left idle."""
+
+import logging
+import math
+import random
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from accelscope.model.readings import DeviceReading, Gauges, Identity, Sink, Trace, memory_signals
+from accelscope.model.selection import DeviceSelection
+from accelscope.sources.base import ticks
+
+log = logging.getLogger(__name__)
+
+_STEP_US = 20_000
+_STEP_SECONDS = _STEP_US / 1e6
+_MAX_BACKLOG_US = 2_400_000  # as much as a real driver buffers
+_MIB = 1 << 20
+_LIMIT_WATTS = 700.0
+
+
+class Load(NamedTuple):
+    """What a workload asks of a GPU for 20 ms."""
+
+    watts: float
+    busy_percent: float
+    tensor_percent: float
+    bandwidth_percent: float
+
+
+_IDLE = Load(72, 0, 0, 0)
+_WAITING = Load(118, 0, 0, 0)  # a context is open, so the clocks stay up
+
+
+def _phase(load: Load, seconds: float) -> list[Load]:
+    return [load] * round(seconds / _STEP_SECONDS)
+
+
+def _training(rng: random.Random) -> Iterator[Load]:
+    while True:
+        for _ in range(40):
+            yield from _phase(Load(615, 100, 58, 41), rng.gauss(0.62, 0.02))  # forward
+            yield from _phase(Load(672, 100, 66, 48), rng.gauss(1.15, 0.03))  # backward
+            yield from _phase(Load(215, 100, 0, 9), rng.uniform(0.2, 0.36))  # all-reduce
+            yield from _phase(Load(430, 92, 2, 83), 0.12)  # optimizer
+        yield from _phase(_WAITING, 5)  # checkpoint
+
+
+def _inference(rng: random.Random) -> Iterator[Load]:
+    while True:
+        for _ in range(rng.randint(1, 4)):
+            yield from _phase(Load(655, 100, 62, 30), rng.uniform(0.08, 0.3))  # prefill
+            decode = Load(rng.uniform(310, 420), 88, 9, 64)
+            yield from _phase(decode, rng.uniform(0.4, 1.6))
+        yield from _phase(_WAITING, rng.expovariate(1 / 1.8))
+
+
+def _idle() -> Iterator[Load]:
+    while True:
+        yield _IDLE
+
+
+class SimulatedGpu:
+    def __init__(self, index: int, start_us: int) -> None:
+        self.identity = Identity(
+            "gpu",
+            index,
+            f"GPU-00000000-0000-0000-0000-{index + 1:012x}",
+            "demo",
+            "Simulated H100 80GB",
+            f"00000000:{0x18 + 0x12 * index:02X}:00.0",
+            "simulated",
+        )
+        self._rng = random.Random(index)
+        if index < 5:  # one seed, because the ranks of a job step together
+            self._loads, self._used_mib = _training(random.Random(0)), 71_420 + 96 * index
+        elif index < 7:
+            self._loads, self._used_mib = _inference(random.Random(index)), 73_890
+        else:
+            self._loads, self._used_mib = _idle(), 0
+        self._efficiency = self._rng.uniform(0.96, 1.02)
+        self._inlet_celsius = self._rng.uniform(26, 32)
+        self._now_us = start_us - 1_000_000  # a second's run-up gives the first gauges
+        self._watts = next(self._loads).watts
+        self._celsius = self._settled_celsius()
+        self._started = False
+
+    def read(self, now_us: int, gauges_due: bool) -> DeviceReading:
+        continues = self._started and now_us - self._now_us <= _MAX_BACKLOG_US
+        first_us = max(self._now_us, now_us - _MAX_BACKLOG_US) + _STEP_US
+        times = range(first_us, max(now_us, first_us) + 1, _STEP_US)
+        loads = [next(self._loads) for _ in times]
+        watts = [self._advance(load) for load in loads]
+        mean = Load(*(sum(column) / len(loads) for column in zip(*loads, strict=True)))
+        if not self._started:
+            times, watts, self._started = times[-1:], watts[-1:], True
+        self._now_us = times[-1]
+        return DeviceReading(
+            self.identity,
+            self._gauges(mean, watts[-1]) if gauges_due else None,
+            sum(watts) * _STEP_SECONDS,
+            Trace(times, watts, continues=continues),
+            "buffer",
+            Trace([now_us], [round(mean.busy_percent)], continues=continues),
+        )
+
+    def _settled_celsius(self) -> float:
+        return self._inlet_celsius + 0.062 * self._watts
+
+    def _advance(self, load: Load) -> float:
+        self._watts += (load.watts * self._efficiency - self._watts) * 0.45
+        self._celsius += (self._settled_celsius() - self._celsius) * -math.expm1(-_STEP_SECONDS / 9)
+        return round(self._watts * self._rng.gauss(1, 0.012), 2)
+
+    def _gauges(self, load: Load, watts: float) -> Gauges:
+        core_mhz = 345 if self._used_mib == 0 else 1980 - 15 * max(0, round((watts - 640) / 6))
+        return Gauges(
+            {
+                "gpu_utilization": round(load.busy_percent),
+                "tensor_core_utilization": round(load.tensor_percent, 1),
+                "bandwidth_utilization": round(load.bandwidth_percent, 1),
+                "memory_busy_percent": round(min(100, 1.2 * load.bandwidth_percent)),
+                "temperature": round(self._celsius),
+                "memory_temperature_celsius": round(self._celsius + 6),
+                "power_consumption": watts,
+                "power_limit_watts": _LIMIT_WATTS,
+                "graphics_clock_hertz": core_mhz * 1e6,
+                "sm_clock_hertz": core_mhz * 1e6,
+                "memory_clock_hertz": 2619e6,
+                "video_clock_hertz": 1545e6,
+                **memory_signals(self._used_mib * _MIB, 81_559 * _MIB),
+            }
+        )
+
+
+class DemoSource:
+    name = "demo"
+
+    def __init__(self, interval_seconds: float, selection: DeviceSelection) -> None:
+        self._interval_seconds = interval_seconds
+        self._selection = selection
+
+    async def run(self, sink: Sink) -> None:
+        log.warning("Demo: the GPUs are simulated, and no real GPU is read. Host metrics are real.")
+        start_us = time.monotonic_ns() // 1000
+        gpus = [SimulatedGpu(index, start_us) for index in range(8)]
+        gpus = [g for g in gpus if self._selection.allows(g.identity.index, g.identity.uuid)]
+        async for gauges_due in ticks(self._interval_seconds):
+            now_us = time.monotonic_ns() // 1000
+            for gpu in gpus:
+                sink.put_device(gpu.read(now_us, gauges_due))
+            sink.source_status(self.name, None)

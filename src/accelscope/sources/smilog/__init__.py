@@ -1,0 +1,11 @@
+"""Logs of `nvidia-smi --query-gpu=... --format=csv`, as people make them and save them again.
+
+`rows` reads lines, `stretches` gathers them into each GPU's readings over time, and `replay` and
+`summary` consume those.
+"""
+
+COMMAND = (
+    "nvidia-smi --query-gpu=timestamp,index,uuid,name,power.draw.instant,utilization.gpu,"
+    "memory.used,memory.total,temperature.gpu --format=csv -lms 100 > power.csv"
+)
+ADVICE = f"Record the log with: {COMMAND}"

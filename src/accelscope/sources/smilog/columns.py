@@ -1,0 +1,94 @@
+"""The columns that we read, and how to find them in a header."""
+
+import csv
+import re
+import unicodedata
+from typing import NamedTuple
+
+from accelscope.model.readings import PowerMethod
+
+_MIB = float(1 << 20)
+
+
+class Column(NamedTuple):
+    signal: str  # a key of device_metrics.SIGNALS, or one from which a signal is worked out
+    unit: str  # as nvidia-smi writes it
+    factor: float = 1.0
+
+
+POWER_COLUMNS: dict[str, PowerMethod] = {  # the finest first
+    "power.draw.instant": "instant",
+    "power.draw": "unspecified",  # a 1 s average on Ampere and newer, except the A100
+    "power.draw.average": "average",
+}
+
+NUMERIC = {
+    **{name: Column(name, "W") for name in POWER_COLUMNS},
+    "utilization.gpu": Column("gpu_utilization", "%"),
+    "utilization.memory": Column("memory_busy_percent", "%"),
+    "temperature.gpu": Column("temperature", "C"),
+    "temperature.memory": Column("memory_temperature_celsius", "C"),
+    "memory.used": Column("memory_used_bytes", "MiB", _MIB),
+    "memory.total": Column("memory_total_bytes", "MiB", _MIB),
+    "power.limit": Column("power_limit_watts", "W"),
+    "enforced.power.limit": Column("power_limit_watts", "W"),  # later, so that it wins
+    "fan.speed": Column("fan_percent", "%"),
+    **{
+        f"clocks.current.{clock}": Column(f"{clock}_clock_hertz", "MHz", 1e6)
+        for clock in ("graphics", "sm", "memory", "video")
+    },
+}
+IDENTIFYING = ("index", "uuid", "pci.bus.id")
+DESCRIBING = ("name", "driver.version")
+
+_ALIASES = {
+    "gpu.index": "index",
+    "gpu.uuid": "uuid",
+    "gpu.bus.id": "pci.bus.id",
+    "gpu.name": "name",
+    "time.stamp": "timestamp",
+    "clocks.gr": "clocks.current.graphics",
+    "clocks.sm": "clocks.current.sm",
+    "clocks.mem": "clocks.current.memory",
+    "clocks.video": "clocks.current.video",
+}
+_KNOWN = {"timestamp", *NUMERIC, *IDENTIFYING, *DESCRIBING}
+_SEPARATORS = ",;\t|"
+_HEADING = re.compile(r"(.*?)(?:[\[(]\s*(.*?)\s*[\])]|[ _](w|mib|mhz|c|%))?\W*", re.DOTALL)
+_MAX_HEADING = 100
+
+
+class Header(NamedTuple):
+    separator: str
+    names: tuple[str, ...]  # canonical, and empty for a column that we do not read
+
+
+def split(line: str, separator: str) -> list[str]:
+    """One line's cells. No field of nvidia-smi spans lines, so a stray quote costs one line."""
+    if '"' not in line:
+        return line.split(separator)
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+
+
+def same_unit(spelled: str, unit: str) -> bool:
+    return spelled.replace("°", "").lower() == unit.lower()
+
+
+def parse_header(line: str) -> Header | None:
+    """The header that this line is, if it is one. Raises ValueError for a column's foreign unit."""
+    line = unicodedata.normalize("NFKC", line)
+    headers = (Header(sep, tuple(map(_canonical, split(line, sep)))) for sep in _SEPARATORS)
+    best = max(headers, key=lambda header: sum(map(bool, header.names)))
+    known = set(filter(None, best.names))
+    # "Timestamp, <when this was exported>" above the table is no header.
+    return best if len(known) > 1 or known & NUMERIC.keys() else None
+
+
+def _canonical(heading: str) -> str:
+    match = _HEADING.fullmatch(heading.strip().lower()[:_MAX_HEADING])
+    assert match is not None
+    name = ".".join(re.findall(r"[a-z0-9]+", match[1]))
+    name, unit = _ALIASES.get(name, name), match[2]
+    if unit and name in NUMERIC and not same_unit(unit, NUMERIC[name].unit):
+        raise ValueError(f"column {heading.strip()!r} has to be in {NUMERIC[name].unit}")
+    return name if name in _KNOWN else ""

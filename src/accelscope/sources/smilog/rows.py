@@ -1,0 +1,190 @@
+"""Reads a log line by line. A bad line or cell costs only itself, and is reported."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TextIO
+
+from accelscope.model.errors import LogError
+from accelscope.sources.smilog import ADVICE, columns
+from accelscope.sources.smilog.gpus import LoggedGpu, Roster, TooManyGpusError
+from accelscope.sources.smilog.numbers import AmbiguousError, Numbers
+from accelscope.sources.smilog.timestamps import Timestamps
+
+MAX_LINE = 64 * 1024  # characters; a header with every field has 7,000
+MAX_LINES_BEFORE_DATA = 200
+
+_MAX_CACHED = 4096
+
+
+@dataclass(slots=True)
+class Note:
+    first: str
+    count: int = 1
+
+
+class Notes:
+    """What was left out of a log: the first case of each kind, and how many there were."""
+
+    def __init__(self) -> None:
+        self._notes: dict[str, Note] = {}
+
+    def add(self, kind: str, detail: str, count: int = 1) -> None:
+        self._notes.setdefault(kind, Note(detail, 0)).count += count
+
+    def lines(self) -> list[str]:
+        return [
+            f"{kind}: {note.first}" + (f" (and {note.count - 1} more)" if note.count > 1 else "")
+            for kind, note in self._notes.items()
+        ]
+
+
+class Layout:
+    """Where things are in the rows under one header."""
+
+    def __init__(self, header: columns.Header) -> None:
+        self.header = header
+        names = header.names
+        self.timestamp = names.index("timestamp")
+        self.identifying = [name for name in columns.IDENTIFYING if name in names]
+        self.text = {
+            n: names.index(n) for n in (*self.identifying, *columns.DESCRIBING) if n in names
+        }
+        self.numeric = [name for name in columns.NUMERIC if name in names]
+        self.numbers = [(names.index(n), Numbers(columns.NUMERIC[n].unit)) for n in self.numeric]
+        self.last_read = max(position for position, name in enumerate(names) if name)
+        self.gpus: dict[tuple[str, ...], LoggedGpu] = {}
+
+
+class Row(NamedTuple):
+    layout: Layout
+    gpu: LoggedGpu
+    time_us: int
+    values: list[float]  # in the order of layout.numeric
+
+
+class RowReader:
+    def __init__(self, file: TextIO, name: str, notes: Notes) -> None:
+        self._file = file
+        self._name = name
+        self._notes = notes
+        self._number = 0
+        self._layout: Layout | None = None
+        self._header_line = ""
+        self._previous: list[str] = []
+        self._roster = Roster()
+        self._timestamps = Timestamps(lambda detail: self._note("unclear date", detail))
+
+    def __iter__(self) -> Iterator[Row]:
+        found = False
+        while line := self._file.readline(MAX_LINE):
+            self._number += 1
+            if len(line) == MAX_LINE:
+                raise self._error(f"longer than {MAX_LINE} characters, so not a log. {ADVICE}")
+            if (row := self._read(line)) is not None:
+                found = True
+                yield row
+            elif not found and self._number > MAX_LINES_BEFORE_DATA:
+                break
+        if self._layout is None:
+            raise LogError(
+                f"{self._name}: no header line of nvidia-smi fields. "
+                f"A log is UTF-8 CSV, made without noheader. {ADVICE}"
+            )
+        if not found:
+            cause = "".join(f" ({note})" for note in self._notes.lines()[:1])
+            raise LogError(f"{self._name}: no readings under the header{cause}. {ADVICE}")
+
+    def _read(self, line: str) -> Row | None:
+        if line == self._header_line:
+            return None
+        try:
+            if self._layout is not None:
+                return self._row(self._layout, line)
+            problem = ""
+        except (AmbiguousError, TooManyGpusError) as error:
+            raise self._error(str(error)) from None
+        except ValueError as error:
+            problem = str(error)
+        if re.search(r"\w", line) and not self._take_header(line) and problem:
+            self._note("skipped", problem)
+        return None
+
+    def _take_header(self, line: str) -> bool:
+        try:
+            header = columns.parse_header(line.rstrip("\n"))
+        except ValueError as error:
+            raise self._error(str(error)) from None
+        if header is None:
+            return False
+        if "timestamp" not in header.names:
+            # A run that was killed mid-line, with the next run's header appended to that line.
+            if self._layout is not None and (start := line.find("timestamp")) > 0:
+                self._note("skipped", "the line is cut off")
+                return self._take_header(line[start:])
+            raise self._error(f"the header has no timestamp column. {ADVICE}")
+        self._header_line = line
+        if self._layout is None or header != self._layout.header:
+            self._layout, self._previous = Layout(header), []
+        return True
+
+    def _row(self, layout: Layout, line: str) -> Row:
+        cells = columns.split(line.rstrip("\n"), layout.header.separator)
+        if len(cells) != len(layout.header.names) or line[-1] != "\n":
+            self._check_whole(layout, cells, line[-1] == "\n")
+        time_us = self._timestamps.parse(cells[layout.timestamp])
+        key = tuple([cells[position] for position in layout.text.values()])
+        gpu = layout.gpus.get(key) or self._find_gpu(layout, key)
+        try:
+            values = [numbers[cells[position]] for position, numbers in layout.numbers]
+        except ValueError:
+            values = [self._lenient(numbers, cells[at]) for at, numbers in layout.numbers]
+        self._previous = cells
+        return Row(layout, gpu, time_us, values)
+
+    def _check_whole(self, layout: Layout, cells: list[str], has_line_end: bool) -> None:
+        """Raises ValueError for a row whose cells may be cut off, or in the wrong columns."""
+        expected = len(layout.header.names)
+        if not has_line_end:
+            last = len(cells) - 1
+            before = self._previous[last] if last < len(self._previous) else ""
+            if last < layout.last_read or (last == layout.last_read and _cut(cells[last], before)):
+                raise ValueError("the last line is cut off")
+        if len(cells) <= layout.last_read or any(cell.strip() for cell in cells[expected:]):
+            raise ValueError(f"{len(cells)} cells under a header of {expected}")
+        # A row may lack a spreadsheet's empty last columns, but not all of a sudden.
+        if has_line_end and len(cells) < min(expected, len(self._previous)):
+            raise ValueError(f"{len(cells)} cells under a header of {expected}")
+
+    def _find_gpu(self, layout: Layout, key: tuple[str, ...]) -> LoggedGpu:
+        cells = dict(zip(layout.text, key, strict=True))
+        gpu = self._roster.find(cells, layout.identifying)
+        models = {gpu.identity.model.lower(), cells.get("name", "").strip().lower()} - {""}
+        if not layout.identifying and len(models) > 1 and not any("[" in each for each in models):
+            raise self._error(f"several GPU models, and no index, uuid or bus id column. {ADVICE}")
+        if len(layout.gpus) < _MAX_CACHED:
+            layout.gpus[key] = gpu
+        return gpu
+
+    def _lenient(self, numbers: Numbers, cell: str) -> float:
+        try:
+            return numbers[cell]
+        except ValueError as error:
+            self._note("cell left out", str(error))
+            return math.nan
+
+    def _note(self, kind: str, detail: str) -> None:
+        self._notes.add(kind, f"line {self._number}: {detail}")
+
+    def _error(self, cause: str) -> LogError:
+        return LogError(f"{self._name}, line {self._number}: {cause}")
+
+
+def _cut(cell: str, cell_above: str) -> bool:
+    """Whether a file's very last cell ends sooner than the one above: `78.6` under `78.66`."""
+    cell, cell_above = cell.strip(), cell_above.strip()
+    if cell_above.startswith("["):
+        return not cell.endswith("]")
+    end, end_above = cell.lstrip("0123456789"), cell_above.lstrip("0123456789")
+    return len(end) < len(end_above) if end_above else len(cell) < len(cell_above)

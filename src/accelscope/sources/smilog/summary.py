@@ -1,0 +1,91 @@
+"""Each GPU's energy and distribution of power over a whole log, in bounded memory."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from accelscope.histogram.kernel import HistogramKernel
+from accelscope.model.snapshot import STATE_FIELDS, HardwareUtilizationState
+from accelscope.sources.smilog.gpus import LoggedGpu
+from accelscope.sources.smilog.stretches import Stretch
+from accelscope.sources.smilog.timeline import PowerIntegral
+
+
+class GpuSummary:
+    def __init__(self, gpu: LoggedGpu) -> None:
+        self.gpu = gpu
+        self.joules = 0.0
+        self.missed_seconds = 0.0
+        self.max_watts: float | None = None
+        self.methods: dict[str, None] = {}
+        self.state = HardwareUtilizationState()
+        self._integral = PowerIntegral()
+        # The seconds spent at each level. Levels are 0.01 W apart, as nvidia-smi prints them.
+        self._levels = np.empty(0)
+        self._seconds = np.empty(0)
+
+    def add(self, stretch: Stretch) -> None:
+        last = stretch.gauges(-1).values
+        self.state = HardwareUtilizationState(*(last.get(name) for name in STATE_FIELDS))
+        if stretch.power_method is None:
+            return
+        self.methods[stretch.power_method] = None
+        self.max_watts = max(self.max_watts or 0.0, float(stretch.power.values.max()))
+        holds = self._integral.holds(stretch.power)
+        self.joules += holds.joules
+        self.missed_seconds += holds.missed_seconds
+        levels = np.concatenate([self._levels, holds.watts.round(2)])
+        self._levels, which = np.unique(levels, return_inverse=True)
+        weights = np.concatenate([self._seconds, holds.seconds])
+        self._seconds = np.bincount(which, weights).astype(np.float64)
+
+    @property
+    def seconds(self) -> float:
+        return float(self._seconds.sum())
+
+    @property
+    def mean_watts(self) -> float | None:
+        return self.joules / self.seconds if self.seconds else self.max_watts
+
+    def percentile_watts(self, percent: float) -> float | None:
+        """The lowest power that the GPU stayed at or under for this share of the time."""
+        if not self.seconds:
+            return self.max_watts
+        elapsed = self._seconds.cumsum().round(6)
+        return float(self._levels[elapsed.searchsorted(round(elapsed[-1] * percent / 100, 6))])
+
+    def seconds_by_bin(self, edges: Sequence[float]) -> list[float]:
+        # The levels are sorted, so the number of them in each bin says where to cut.
+        kernel = HistogramKernel(1, len(edges) + 1, len(self._levels), edges=edges)
+        ends = kernel.execute(self._levels).counts[0].cumsum()
+        return [float(part.sum()) for part in np.split(self._seconds, ends[:-1])]
+
+    def to_dict(self) -> dict[str, Any]:
+        has_power, mean = self.max_watts is not None, self.mean_watts
+        return {
+            "index": self.gpu.index,
+            "uuid": self.gpu.uuid,
+            "model": self.gpu.identity.model or None,
+            "seconds": round(self.seconds, 6),
+            "missed_seconds": round(self.missed_seconds, 6),
+            "energy_joules": round(self.joules, 6) if has_power else None,
+            "power_watts": {
+                "mean": None if mean is None else round(mean, 6),
+                "p50": self.percentile_watts(50),
+                "p99": self.percentile_watts(99),
+                "max": self.max_watts,
+            },
+            "power_methods": list(self.methods),
+            "state": asdict(self.state),
+        }
+
+
+def summarize(stretches: Iterable[Stretch]) -> list[GpuSummary]:
+    summaries: dict[LoggedGpu, GpuSummary] = {}
+    for stretch in stretches:
+        if stretch.gpu not in summaries:
+            summaries[stretch.gpu] = GpuSummary(stretch.gpu)
+        summaries[stretch.gpu].add(stretch)
+    return sorted(summaries.values(), key=lambda summary: summary.gpu.index)
