@@ -1,0 +1,1 @@
+"""From the store's families to the formats that scrapers read."""

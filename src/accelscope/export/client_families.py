@@ -1,0 +1,41 @@
+"""Our families as prometheus_client's, for its encoders and for a program's own registry."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from prometheus_client import Metric as ClientFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from accelscope.model.metrics import Distribution, Family
+
+
+def to_client(family: Family) -> ClientFamily:
+    metric = family.metric
+    name = metric.name.removesuffix("_total") if metric.type == "counter" else metric.name
+    result = ClientFamily(name, metric.help, metric.type)
+    bounds: list[str] = []
+    for label_values, value in family.series:
+        labels = dict(zip(metric.labels, label_values, strict=True))
+        if isinstance(value, Distribution):
+            bounds = bounds or [*map(floatToGoString, value.edges), "+Inf"]
+            for bound, count in zip(bounds, value.cumulative, strict=True):
+                result.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)
+            result.add_sample(f"{name}_count", labels, value.cumulative[-1])
+            result.add_sample(f"{name}_sum", labels, value.sum)
+        else:
+            result.add_sample(metric.name, labels, value)
+    return result
+
+
+class FamilyCollector(Collector):
+    """A collector of whatever families the function gives at each scrape."""
+
+    def __init__(self, families: Callable[[], Iterable[Family]]) -> None:
+        self._families = families
+
+    def describe(self) -> Iterable[ClientFamily]:
+        """Nothing, so that registering does not collect: the families come and go."""
+        return ()
+
+    def collect(self) -> Iterator[ClientFamily]:
+        return map(to_client, self._families())

@@ -1,0 +1,64 @@
+"""The exposition formats, and which of them a request asks for."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from prometheus_client import exposition as text_exposition
+from prometheus_client.openmetrics import exposition as openmetrics_exposition
+
+from accelscope.export.client_families import FamilyCollector
+from accelscope.model.metrics import Family
+
+_EOF = b"# EOF\n"
+
+
+class Format(NamedTuple):
+    content_type: str
+    encode: Callable[[Family], bytes]
+    ending: bytes = b""
+
+
+def _text(family: Family) -> bytes:
+    return text_exposition.generate_latest(FamilyCollector(lambda: [family]))
+
+
+def _openmetrics(family: Family) -> bytes:
+    whole: bytes = openmetrics_exposition.generate_latest(FamilyCollector(lambda: [family]))  # type: ignore[no-untyped-call]
+    return whole.removesuffix(_EOF)
+
+
+TEXT = Format("text/plain; version=0.0.4; charset=utf-8", _text)
+OPENMETRICS = Format(
+    "application/openmetrics-text; version=1.0.0; charset=utf-8", _openmetrics, _EOF
+)
+
+
+def negotiate(accept: str) -> Format:
+    """The supported format with the highest q. prometheus_client's own choice ignores q."""
+    for name, parameters in _by_preference(accept):
+        version = parameters.get("version")
+        if name == "application/openmetrics-text" and version in (None, "1.0.0", "0.0.1"):
+            return OPENMETRICS
+        if name in ("text/plain", "text/*", "*/*"):
+            return TEXT
+    return TEXT
+
+
+def accepts_gzip(accept_encoding: str) -> bool:
+    return any(name == "gzip" for name, _ in _by_preference(accept_encoding))
+
+
+def _by_preference(header: str) -> Iterator[tuple[str, dict[str, str]]]:
+    offers = []
+    for offer in header.lower().split(","):
+        name, *rest = offer.split(";")
+        pairs = (parameter.partition("=") for parameter in rest)
+        parameters = {key.strip(): value.strip(' "') for key, _, value in pairs}
+        try:
+            quality = float(parameters.get("q", 1))
+        except ValueError:
+            continue
+        if quality > 0:
+            offers.append((quality, name.strip(), parameters))
+    for _, name, parameters in sorted(offers, key=lambda offer: -offer[0]):
+        yield name, parameters

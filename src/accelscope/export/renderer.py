@@ -1,0 +1,58 @@
+"""Renders scrapes without holding up the loop, and at most once a second for each format."""
+
+import asyncio
+import gzip
+import time
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+from accelscope.export.formats import Format
+from accelscope.model.metrics import Family
+
+MAX_AGE_SECONDS = 1.0
+_SLICE_SECONDS = 0.004
+
+
+class Body:
+    def __init__(self, plain: bytes) -> None:
+        self.plain = plain
+
+    @cached_property
+    def gzipped(self) -> bytes:
+        return gzip.compress(self.plain, compresslevel=1)  # level 9 costs twelve times as much
+
+
+class Renderer:
+    def __init__(
+        self,
+        families: Callable[[], Iterable[Family]],
+        max_age_seconds: float = MAX_AGE_SECONDS,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._families = families
+        self._max_age_seconds = min(max_age_seconds, MAX_AGE_SECONDS)
+        self._clock = clock
+        self._view: tuple[Family, ...] = ()
+        self._viewed_at: float | None = None
+        self._renders: dict[Format, asyncio.Task[Body]] = {}
+
+    async def render(self, form: Format) -> Body:
+        """All formats share one view, so that no scraper sees a counter fall by switching."""
+        now = self._clock()
+        idle = all(render.done() for render in self._renders.values())
+        if self._viewed_at is None or (idle and now - self._viewed_at >= self._max_age_seconds):
+            self._view, self._viewed_at, self._renders = tuple(self._families()), now, {}
+        if form not in self._renders:
+            self._renders[form] = asyncio.create_task(_encode(form, self._view))
+        return await asyncio.shield(self._renders[form])
+
+
+async def _encode(form: Format, families: Iterable[Family]) -> Body:
+    parts = []
+    yield_at = time.monotonic() + _SLICE_SECONDS
+    for family in families:
+        parts.append(form.encode(family))
+        if time.monotonic() >= yield_at:
+            await asyncio.sleep(0)
+            yield_at = time.monotonic() + _SLICE_SECONDS
+    return Body(b"".join([*parts, form.ending]))

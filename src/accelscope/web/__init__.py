@@ -1,0 +1,1 @@
+"""The HTTP side: the listener, its limits, and the routes."""

@@ -1,0 +1,65 @@
+"""What each path answers. None of them touches a driver or a sensor."""
+
+from collections.abc import Awaitable, Callable
+
+from aiohttp import hdrs, web
+
+from accelscope.export.formats import accepts_gzip, negotiate
+from accelscope.export.renderer import Renderer
+from accelscope.model.snapshot import Snapshot
+
+_INDEX = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><title>accelscope</title>
+<h1>accelscope</h1>
+<ul>
+<li><a href="metrics">Metrics</a>
+<li><a href="api/v1/snapshot">Snapshot</a>
+</ul>
+"""
+
+
+class Routes:
+    def __init__(
+        self,
+        renderer: Renderer,
+        snapshot: Callable[[], Snapshot],
+        first_poll: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._renderer = renderer
+        self._snapshot = snapshot
+        self._first_poll = first_poll
+        self._table = {
+            "/": self._index,
+            "/metrics": self._metrics,
+            "/api/v1/snapshot": self._snapshot_json,
+            # That a probe is answered shows that the loop runs and that the listener is bound.
+            "/-/healthy": self._ok,
+            "/-/ready": self._ok,
+        }
+
+    async def __call__(self, request: web.BaseRequest) -> web.Response:
+        route = self._table.get(request.path)
+        if route is None:
+            raise web.HTTPNotFound
+        if request.method not in (hdrs.METH_GET, hdrs.METH_HEAD):
+            raise web.HTTPMethodNotAllowed(request.method, (hdrs.METH_GET, hdrs.METH_HEAD))
+        return await route(request)
+
+    async def _index(self, request: web.BaseRequest) -> web.Response:
+        return web.Response(text=_INDEX, content_type="text/html")
+
+    async def _ok(self, request: web.BaseRequest) -> web.Response:
+        return web.Response(text="OK\n")
+
+    async def _snapshot_json(self, request: web.BaseRequest) -> web.Response:
+        await self._first_poll()
+        return web.json_response(self._snapshot().to_dict())
+
+    async def _metrics(self, request: web.BaseRequest) -> web.Response:
+        await self._first_poll()
+        form = negotiate(request.headers.get(hdrs.ACCEPT, ""))
+        body = await self._renderer.render(form)
+        headers = {"Content-Type": form.content_type, "Vary": "Accept, Accept-Encoding"}
+        if accepts_gzip(request.headers.get(hdrs.ACCEPT_ENCODING, "")):
+            return web.Response(body=body.gzipped, headers={**headers, "Content-Encoding": "gzip"})
+        return web.Response(body=body.plain, headers=headers)
