@@ -1,0 +1,44 @@
+"""A telemetry agent for accelerator hosts. The names in `__all__` are the public interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from accelscope.model.version import VERSION as __version__  # noqa: N811 - the conventional name
+
+if TYPE_CHECKING:
+    from accelscope.agent import Agent, snapshot
+    from accelscope.histogram.kernel import HistogramKernel, HistogramResult
+    from accelscope.model.errors import ConfigError
+    from accelscope.model.snapshot import HardwareUtilizationState, Snapshot
+
+__all__ = [
+    "Agent",
+    "ConfigError",
+    "HardwareUtilizationState",
+    "HistogramKernel",
+    "HistogramResult",
+    "Snapshot",
+    "__version__",
+    "snapshot",
+]
+
+# Loaded on first use, so that the NVML child does not pay for numpy and aiohttp.
+_HOMES = {
+    "Agent": "agent",
+    "ConfigError": "model.errors",
+    "HardwareUtilizationState": "model.snapshot",
+    "HistogramKernel": "histogram.kernel",
+    "HistogramResult": "histogram.kernel",
+    "Snapshot": "model.snapshot",
+    "snapshot": "agent",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

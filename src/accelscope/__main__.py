@@ -1,0 +1,5 @@
+"""`python -m accelscope`."""
+
+from accelscope.cli import main
+
+main()

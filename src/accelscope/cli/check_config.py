@@ -1,0 +1,32 @@
+"""`accelscope check-config`."""
+
+from pathlib import Path
+
+import click
+
+from accelscope.cli.options import file_option, load_config
+from accelscope.cli.terminal import printable
+
+
+@click.command("check-config")
+@click.argument("file", required=False)
+@file_option
+@click.option("--print", "show", is_flag=True, help="Print every setting as it would apply.")
+def check_config(file: str | None, config_file: str | None, show: bool) -> None:
+    """Check a config file, together with the ACCELSCOPE_* variables."""
+    path = file or config_file
+    config = load_config({"config_file": path})
+    if config.replay.file:
+        from accelscope.sources.smilog.stretches import Log
+
+        log = Log(Path(config.replay.file))
+        try:
+            next(iter(log))
+        finally:
+            log.close()
+    if show:
+        from accelscope.config.dump import dump
+
+        click.echo(dump(config), nl=False)
+    else:
+        click.echo(f"{printable(path) if path else 'No file given; the environment'} is valid")

@@ -1,0 +1,35 @@
+"""Log lines as Prometheus' own programs write them: logfmt or JSON, one line an event."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+from accelscope.config.schema import Log
+
+_LEVELS = {
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warn": logging.WARNING,
+    "error": logging.ERROR,
+}
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        time, level = time.replace("+00:00", "Z"), record.levelname.replace("WARNING", "WARN")
+        message = super().format(record)
+        if self._as_json:
+            return json.dumps({"time": time, "level": level, "msg": message})
+        return f"time={time} level={level} msg={json.dumps(message)}"
+
+
+def set_up_logging(settings: Log) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(settings.format == "json"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.getLogger("accelscope").setLevel(_LEVELS[settings.level])

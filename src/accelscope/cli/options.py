@@ -1,0 +1,94 @@
+"""The flags that stand for config keys, and the Config that they make."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import click
+
+from accelscope.config.load import from_environment, from_source, load
+from accelscope.config.schema import Config, Paths
+from accelscope.config.yaml_file import Entry, Section
+from accelscope.model.errors import ConfigError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FILE_VARIABLE = "ACCELSCOPE_CONFIG_FILE"
+
+
+class Flag(NamedTuple):
+    spelling: str
+    key: str
+    metavar: str | None  # None for a switch, which also gets a --no- form
+    help: str
+
+    @property
+    def parameter(self) -> str:
+        return self.key.replace(".", "_")
+
+
+SOURCE_FLAGS = (
+    Flag("--interval", "interval", "DURATION", "How often the gauges are read. [default: 1s]"),
+    Flag("--demo", "demo", None, "Simulate 8 GPUs."),
+    Flag("--replay", "replay.file", "LOG", "Play an nvidia-smi CSV log in place of the GPUs."),
+    Flag("--replay.speed", "replay.speed", "FACTOR", "How fast to play it. [default: 1]"),
+    Flag("--replay.loop", "replay.loop", None, "Play it again when it ends."),
+    Flag("--devices.include", "devices.include", "LIST", "Only these GPUs: indexes or UUIDs."),
+    Flag("--devices.exclude", "devices.exclude", "LIST", "Not these GPUs."),
+    Flag("--path.procfs", "path.procfs", "DIR", "Where procfs is. [default: /proc]"),
+    Flag("--path.sysfs", "path.sysfs", "DIR", "Where sysfs is. [default: /sys]"),
+    Flag("--log.level", "log.level", "LEVEL", "debug, info, warn or error."),
+    Flag("--log.format", "log.format", "FORMAT", "logfmt or json."),
+)
+RUN_FLAGS = (
+    Flag(
+        "--web.listen-address",
+        "web.listen_address",
+        "HOST:PORT",
+        "Where to serve; :10090 is every interface. [default: 127.0.0.1:10090]",
+    ),
+    *SOURCE_FLAGS,
+)
+
+file_option = click.option(
+    "--config.file", "config_file", metavar="FILE", envvar=FILE_VARIABLE, help="A YAML config file."
+)
+
+
+def config_options(flags: Iterable[Flag]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for flag in reversed(tuple(flags)):
+            spelling = flag.spelling
+            if flag.metavar is None:
+                spelling = f"{spelling}/--no-{spelling[2:]}"
+            option = click.option(
+                spelling, flag.parameter, default=None, metavar=flag.metavar, help=flag.help
+            )
+            command = option(command)
+        return file_option(command)
+
+    return decorate
+
+
+def load_config(given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Config:
+    """The config from a command's own defaults, the file, the environment and the flags."""
+    flags = Section(
+        Entry(flag.key, given[flag.parameter], flag.spelling)
+        for flag in RUN_FLAGS
+        if given.get(flag.parameter) is not None
+    )
+    file = from_source(given["config_file"])
+    return load(from_source(defaults), file, from_environment(os.environ), flags)
+
+
+def use_paths(paths: Paths) -> None:
+    """Check the roots, and point psutil at procfs: a command owns its process."""
+    for name in ("procfs", "sysfs"):
+        root = getattr(paths, name)
+        if root != getattr(Paths(), name) and not Path(root).is_dir():
+            raise ConfigError(f"path.{name}: {root} is not a directory")
+    if paths.procfs != Paths().procfs:
+        import psutil
+
+        psutil.PROCFS_PATH = paths.procfs

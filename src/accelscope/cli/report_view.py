@@ -1,0 +1,87 @@
+"""Draws a log's report, and the progress towards it, in the terminal."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.bar import Bar
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+from rich.text import Text
+
+from accelscope.cli.terminal import printable
+from accelscope.sources.smilog.summary import GpuSummary
+
+_LONG_FILE_BYTES = 5 << 20  # about half a second of reading
+_MAX_ROWS = 16
+_BAR_WIDTH = 44
+_CAVEATS = {
+    "unspecified": "From power.draw: a 1 s average on Ampere and newer GPUs, except the A100.",
+    "average": "From power.draw.average, which hides peaks shorter than 1 s.",
+}
+
+
+@contextmanager
+def progress(total_bytes: int) -> Iterator[Callable[[int], None]]:
+    console = Console(stderr=True)
+    hidden = total_bytes < _LONG_FILE_BYTES or not console.is_terminal
+    with Progress(console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task("Reading", total=total_bytes)
+        yield lambda done: bar.update(task, completed=done)
+
+
+def show(summaries: list[GpuSummary]) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    for position, summary in enumerate(summaries):
+        if position:
+            console.print()
+        gpu = summary.gpu
+        title = "  ".join(filter(None, (f"GPU {gpu.index}", gpu.identity.model, gpu.uuid)))
+        console.print(Text(printable(title), style="bold"), soft_wrap=True)
+        for line in _figures(summary):
+            console.print(line, soft_wrap=True)
+        if summary.seconds:
+            console.print(_histogram(summary, console.options.ascii_only))
+    if len(summaries) > 1:
+        console.print(f"\nAll GPUs  {_energy(sum(each.joules for each in summaries))}")
+
+
+def _figures(summary: GpuSummary) -> Iterator[str]:
+    if summary.max_watts is None:
+        yield "The log has no power readings of this GPU."
+        return
+    if summary.seconds:
+        missed = summary.missed_seconds
+        gaps = f", not counting {_duration(missed)} of gaps" if missed else ""
+        yield f"Energy  {_energy(summary.joules)} in {_duration(summary.seconds)}{gaps}"
+        shares = "  ".join(f"p{n} {summary.percentile_watts(n):.1f} W" for n in (50, 90, 99))
+        yield f"Power   mean {summary.mean_watts:.1f} W  {shares}  max {summary.max_watts:.1f} W"
+    else:
+        yield f"Power   {summary.max_watts:.1f} W. Energy needs readings at two different times."
+    yield from (_CAVEATS[method] for method in summary.methods if method in _CAVEATS)
+
+
+def _histogram(summary: GpuSummary, ascii_only: bool) -> Table:
+    low, high = summary.percentile_watts(0) or 0, summary.percentile_watts(100) or 0
+    step = next(w for w in (1, 2, 5, 10, 25, 50, 100, 250, 500) if high - low < w * (_MAX_ROWS - 1))
+    edges = [step * n for n in range(math.ceil(low / step), math.ceil(high / step) + 1)]
+    seconds = summary.seconds_by_bin(edges)[:-1]
+    table = Table.grid(padding=(0, 1))
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(max_width=_BAR_WIDTH)
+    table.add_column(justify="right", no_wrap=True)
+    for edge, spent in zip(edges, seconds, strict=True):
+        length = spent / max(seconds)
+        bar = "#" * round(_BAR_WIDTH * length) if ascii_only else Bar(1, 0, length, color="cyan")
+        table.add_row(f"{max(edge - step, 0)}-{edge} W", bar, f"{spent / summary.seconds:.1%}")
+    return table
+
+
+def _energy(joules: float) -> str:
+    hours = f"{joules / 3.6e6:,.2f} kWh" if joules >= 3.6e6 else f"{joules / 3600:.2f} Wh"
+    return f"{joules:,.0f} J ({hours})"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:,.2f} h" if seconds >= 7200 else f"{seconds:,.1f} s"

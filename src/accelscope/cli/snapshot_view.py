@@ -1,0 +1,69 @@
+"""Draws snapshots in the terminal."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple
+
+from rich.box import SIMPLE_HEAD
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from accelscope.cli.terminal import printable
+from accelscope.model.snapshot import STATE_FIELDS, HardwareUtilizationState, Snapshot
+
+_HEADINGS = ("Busy", "Memory", "Tensor", "Bandwidth", "Temp", "Power")
+_UNITS = ("%", "%", "%", "%", " C", " W")
+_BANNERS = {"demo": "The GPUs are simulated.", "replay": "The GPUs are replayed from a log."}
+
+
+def show(snapshots: Iterable[Snapshot], in_place: bool) -> None:
+    console = Console(highlight=False)
+    if in_place and console.is_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            for snapshot in snapshots:
+                live.update(_draw(snapshot), refresh=True)
+    else:
+        for snapshot in snapshots:
+            console.print(_draw(snapshot))
+
+
+def _draw(snapshot: Snapshot) -> Group:
+    table = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("Device", no_wrap=True)
+    table.add_column("Model", overflow="fold")
+    for heading in _HEADINGS:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for device in snapshot.devices:
+        name = Text(f"{device.kind} {device.index}")
+        if device.status != "ok":
+            name.append(f" {device.status}", style="bold red")
+        table.add_row(name, Text(printable(device.model)), *_cells(device.state))
+    table.add_row("host", "", *_cells(snapshot.host.state))
+    return Group(table, *(Text(printable(note), style="dim") for note in _notes(snapshot)))
+
+
+def _cells(state: HardwareUtilizationState) -> list[str]:
+    pairs = zip(astuple(state), _UNITS, strict=True)
+    return ["-" if value is None else f"{value:.0f}{unit}" for value, unit in pairs]
+
+
+def _notes(snapshot: Snapshot) -> Iterator[str]:
+    """Why each dash is there, with devices that share a reason on one line."""
+    headings = dict(zip(STATE_FIELDS, _HEADINGS, strict=True))
+    owners = {f"{each.kind} {each.index}": each.missing for each in snapshot.devices}
+    host = snapshot.host.missing
+    owners["host"] = {n: host[n] for n in ("temperature", "power_consumption") if n in host}
+    shared: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for owner, missing in owners.items():
+        for reason in dict.fromkeys(missing.values()):
+            fields = ", ".join(headings[name] for name in missing if missing[name] == reason)
+            shared[fields, reason].append(owner)
+    for name, source in snapshot.sources.items():
+        if name in _BANNERS:
+            yield _BANNERS[name]
+        if not source.up:
+            yield f"No readings from {name}: {source.reason}"
+    for (fields, reason), names in shared.items():
+        yield f"{fields} of {', '.join(names)}: {reason}"
