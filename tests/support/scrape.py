@@ -1,0 +1,45 @@
+"""A scrape's samples, for looking up by name and labels."""
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from accelscope.export.client_families import to_client
+
+
+class Scrape:
+    """Names may leave out `accelscope_`. Labels that are not given match anything."""
+
+    def __init__(self, client_families):
+        self.samples = [sample for family in client_families for sample in family.samples]
+
+    @classmethod
+    def of_text(cls, text):
+        return cls(text_string_to_metric_families(text))
+
+    @classmethod
+    def of_store(cls, store):
+        return cls(map(to_client, store.families()))
+
+    @classmethod
+    def of_agent(cls, agent):
+        return cls(agent.collector.collect())
+
+    def all(self, name, /, **labels):
+        wanted = {key: str(value) for key, value in labels.items()}.items()
+        names = name, f"accelscope_{name}"
+        return [s for s in self.samples if s.name in names and wanted <= s.labels.items()]
+
+    def get(self, name, /, **labels):
+        """The value of the one series that matches, or None if there is none."""
+        found = self.all(name, **labels)
+        assert len(found) <= 1, f"several series match: {found}"
+        return found[0].value if found else None
+
+    def buckets(self, name, /, **labels):
+        """One histogram's counts by upper bound, not cumulative, without the empty ones."""
+        counts, below = {}, 0
+        for sample in self.all(f"{name}_bucket", **labels):
+            assert sample.value >= below, "several series match"
+            if sample.value > below:
+                counts[float(sample.labels["le"])] = sample.value - below
+            below = sample.value
+        return counts
