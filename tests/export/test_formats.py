@@ -1,0 +1,37 @@
+import pytest
+
+from accelscope.export.formats import OPENMETRICS, TEXT, accepts_gzip, negotiate
+from accelscope.model.metrics import Family, gauge
+from tests.support.scrape import Scrape
+
+
+@pytest.mark.parametrize(
+    ("accept", "expected"),
+    [
+        ("", TEXT),
+        ("*/*", TEXT),
+        ("text/html,application/xml;q=0.9", TEXT),
+        ("application/openmetrics-text;version=1.0.0;q=0.5,text/plain;q=0.3", OPENMETRICS),
+        ("application/openmetrics-text;q=0.2, text/plain;version=0.0.4;q=0.9", TEXT),
+        ("application/openmetrics-text;q=0", TEXT),
+        ("application/openmetrics-text;version=2.0.0", TEXT),
+        ("text/plain;q=junk, Application/OpenMetrics-Text", OPENMETRICS),
+    ],
+)
+def test_the_supported_format_with_the_highest_q_wins(accept, expected):
+    assert negotiate(accept) == expected
+
+
+@pytest.mark.parametrize(
+    ("header", "expected"),
+    [("gzip", True), ("zstd, GZIP;q=0.5", True), ("gzip;q=0", False), ("identity", False)],
+)
+def test_gzip_is_used_only_where_it_is_accepted(header, expected):
+    assert accepts_gzip(header) is expected
+
+
+def test_a_label_value_stays_text():
+    hostile = 'a"} 1\nfake_metric{x="\\ü'
+    family = Family(gauge("thing", "Help.", "model"), (((hostile,), 2.0),))
+    (sample,) = Scrape.of_text(TEXT.encode(family).decode()).samples
+    assert (sample.labels, sample.value) == ({"model": hostile}, 2.0)

@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+from accelscope.sources.demo import SimulatedGpu
+from tests.support.commands import running
+
+
+def two_minutes(index):
+    gpu = SimulatedGpu(index, 0)
+    readings = [gpu.read(second * 10**6, True) for second in range(120)]
+    return np.concatenate([reading.power.values for reading in readings]), readings
+
+
+def test_training_runs_near_the_limit_and_dips():
+    watts, _ = two_minutes(0)
+    assert 550 < np.median(watts) < 700
+    assert np.percentile(watts, 8) < 300
+
+
+def test_inference_comes_in_bursts():
+    watts, readings = two_minutes(5)
+    assert np.mean(watts < 150) > 0.1
+    assert watts.max() > 550
+    assert len({reading.gauges.values["gpu_utilization"] for reading in readings}) > 10
+
+
+def test_the_last_gpu_is_idle():
+    watts, readings = two_minutes(7)
+    assert watts.max() < 90
+    assert {reading.gauges.values["gpu_utilization"] for reading in readings} == {0}
+
+
+def test_the_demo_says_that_it_is_simulated_and_its_histograms_add_up():
+    with running("--demo") as agent:
+        scrape = agent.scrape_when(
+            lambda scrape: (scrape.get("device_power_samples_watts_count", index=7) or 0) > 120
+        )
+        assert "simulated" in agent.log
+    assert [sample.labels["source"] for sample in scrape.all("device_info")] == ["demo"] * 8
+    joules = 0.02 * scrape.get("device_power_samples_watts_sum", index=7)
+    assert joules == pytest.approx(scrape.get("device_energy_joules_total", index=7), rel=0.02)
