@@ -1,0 +1,51 @@
+# Each target makes the virtual environment that it needs. Flags go in ARGS:
+#   make run ARGS='--interval 5s'
+PYTHON ?= python3
+ARGS ?=
+
+PACKAGE := pyproject.toml setup.py $(wildcard src/accelscope/histogram/*.[ch])
+PYTEST := .venv-test/bin/pytest
+
+.PHONY: demo run test test-components test-gpu lint clean
+
+demo: .venv/installed
+	@.venv/bin/accelscope run --demo $(ARGS)
+
+run: .venv/installed
+	@.venv/bin/accelscope run $(ARGS)
+
+# The tests mostly wait, so there are more workers than a small machine has cores.
+test: .venv-test/installed
+	$(PYTEST) -n 3 -m "not component and not gpu" $(ARGS)
+
+test-components: .venv-test/installed
+	$(PYTEST) -n 2 -m component $(ARGS)
+
+test-gpu: .venv-test/installed
+	$(PYTEST) -m gpu $(ARGS)
+
+lint: .venv-test/linters
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy --strict
+	.venv-test/bin/lint-imports
+
+clean:
+	rm -rf .venv .venv-test .tools build dist src/*.egg-info src/accelscope/histogram/*.so
+
+.venv/installed: $(PACKAGE) | .venv/bin/pip
+	@echo "Installing accelscope into .venv"
+	@.venv/bin/pip install --quiet --editable .
+	@touch $@
+
+.venv-test/installed: $(PACKAGE) | .venv-test/bin/pip
+	.venv-test/bin/pip install --quiet --editable '.[test]'
+	@touch $@
+
+.venv-test/linters: .venv-test/installed
+	.venv-test/bin/pip install --quiet --editable '.[lint]'
+	@touch $@
+
+.venv/bin/pip .venv-test/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("accelscope needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	@$(PYTHON) -m venv $(@:/bin/pip=)
