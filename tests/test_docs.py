@@ -1,0 +1,23 @@
+import re
+
+import pytest
+
+from scripts import metrics_reference
+from tests.support.needs import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_metrics_reference_is_what_the_source_declares():
+    stale = "run python scripts/metrics_reference.py"
+    assert metrics_reference.PAGE.read_text() == metrics_reference.page(), stale
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_metric_names_lead_somewhere(page):
+    text = page.read_text()
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    declared = {metric.name for metric in metrics_reference.declared()}
+    named = {re.sub("_(bucket|sum|count)$", "", n) for n in re.findall(r"accelscope_\w+", text)}
+    assert named <= declared
