@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import click
@@ -86,7 +85,8 @@ def use_paths(paths: Paths) -> None:
     """Check the roots, and point psutil at procfs: a command owns its process."""
     for name in ("procfs", "sysfs"):
         root = getattr(paths, name)
-        if root != getattr(Paths(), name) and not Path(root).is_dir():
+        # Path.is_dir raises where the parent cannot be searched, or the name is too long.
+        if root != getattr(Paths(), name) and not os.path.isdir(root):  # noqa: PTH112
             raise ConfigError(f"path.{name}: {root} is not a directory")
     if paths.procfs != Paths().procfs:
         import psutil

@@ -12,7 +12,7 @@ from accelscope.config.values import Address, Duration, list_of, number, one_of,
 
 Switch = Annotated[bool, values.switch]
 Text = Annotated[str, values.text]
-Patterns = Annotated[tuple[str, ...], list_of(values.text)]
+Patterns = Annotated[tuple[str, ...], list_of(values.pattern)]
 DeviceList = Annotated[tuple[int | str, ...], list_of(values.device)]
 
 

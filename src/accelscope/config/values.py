@@ -4,8 +4,10 @@ import itertools
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from difflib import get_close_matches
-from os import PathLike
+from numbers import Real
+from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -13,11 +15,15 @@ import msgspec
 T = TypeVar("T")
 Parser = Callable[[Any], T]
 
-MAX_EDGES = 200
+MAX_ITEMS = 200
+MAX_CHARACTERS = 4096
 
 _SECONDS = {"ms": 1e-3, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _DURATION_PART = r"(\d+(?:\.\d+)?|\.\d+) ?(ms|sec|s|min|m|h) ?"
 _UUID = re.compile(r"(gpu-)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+# Surrogates from U+DC80 to U+DCFF stand for the bytes of a file name that is not UTF-8.
+_NOT_IN_A_NAME = re.compile(r"[\x00-\x1f\ud800-\udc7f\udd00-\udfff]")
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 _SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
@@ -29,34 +35,52 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def _convert(value: Any, kind: type[T], expected: str) -> T:
-    try:
-        return msgspec.convert(value, kind, strict=False)
-    except msgspec.ValidationError:
-        raise ValueError(f"expected {expected}") from None
+def _spelling(value: Any) -> str:
+    """A single value as text. Anything else gives no text, which every parser refuses."""
+    single = isinstance(value, str | Real | PurePath)
+    spelled = str(value).strip() if single else ""
+    if len(spelled) > MAX_CHARACTERS:
+        raise ValueError(f"expected at most {MAX_CHARACTERS} characters")
+    return spelled
 
 
 def text(value: Any) -> str:
-    result = _convert(str(value) if isinstance(value, PathLike) else value, str, "text")
-    if not result or "\0" in result:
-        raise ValueError("expected text")
-    return result
+    spelled = _spelling(value)
+    if "\N{REPLACEMENT CHARACTER}" in spelled:
+        raise ValueError("expected UTF-8 text: save the file as UTF-8")
+    if not spelled or isinstance(value, bool) or _NOT_IN_A_NAME.search(spelled):
+        raise ValueError("expected one line of text")
+    if spelled[0] in _CURLY_QUOTES:
+        raise ValueError("expected straight quotes, not curly ones")
+    return spelled
+
+
+def pattern(value: Any) -> str:
+    """Refuses what is left of a mistyped list, which would silently match nothing."""
+    spelled = text(value)
+    if spelled.startswith(("-", "\N{EN DASH}", "\N{BULLET}")) or ";" in spelled:
+        raise ValueError("expected items between commas, or each after a hyphen and a space")
+    if spelled.count("[") != spelled.count("]") or re.fullmatch(r"\[[^\]]*\]", spelled):
+        raise ValueError("expected items between commas, with no brackets around them")
+    return spelled
 
 
 def switch(value: Any) -> bool:
-    if isinstance(value, str):
-        value = _SWITCH_WORDS.get(value.strip().lower(), value.strip())
-    return _convert(value, bool, "true or false")
+    word = _spelling(value).lower()
+    try:
+        return msgspec.convert(_SWITCH_WORDS.get(word, word), bool, strict=False)
+    except ValueError:
+        raise ValueError("expected true or false") from None
 
 
 def number(kind: type[float], low: float, high: float) -> Parser[float]:
     expected = f"{'a whole' if kind is int else 'a'} number from {low:g} to {high:g}"
 
     def parse(value: Any) -> float:
-        result = _convert(value.strip() if isinstance(value, str) else value, kind, expected)
-        if not low <= result <= high:
-            raise ValueError(f"expected {expected}")
-        return result
+        with suppress(ValueError):
+            if low <= (result := kind(_spelling(value))) <= high:
+                return result
+        raise ValueError(f"expected {expected}")
 
     return parse
 
@@ -74,7 +98,7 @@ class Duration(NamedTuple):
 
 
 def _seconds(value: Any) -> float:
-    spelled = str(value).strip().lower()
+    spelled = _spelling(value).lower()
     if not re.fullmatch(f"(?:{_DURATION_PART})+", spelled):
         raise ValueError("expected a duration with its unit, such as 1s or 500ms")
     parts = re.findall(_DURATION_PART, spelled)
@@ -83,25 +107,25 @@ def _seconds(value: Any) -> float:
 
 def one_of(*choices: str, **aliases: str) -> Parser[str]:
     def parse(value: Any) -> str:
-        word = str(value).strip().lower()
+        word = _spelling(value).lower()
         word = aliases.get(word, word)
         if word not in choices:
-            nearest = get_close_matches(word, choices, 1, cutoff=0)[0]
-            raise ValueError(f"expected one of {', '.join(choices)} (nearest: {nearest})")
+            near = "".join(f" (nearest: {each})" for each in get_close_matches(word, choices, 1))
+            raise ValueError(f"expected one of {', '.join(choices)}{near}")
         return word
 
     return parse
 
 
 def address(value: Any) -> Address:
-    match = re.fullmatch(r"(?:\[([0-9a-fA-F:.%\w]+)\]|([\w.-]*)):(\d{1,5})", str(value).strip())
+    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]*)):(\d{1,5})", _spelling(value), re.ASCII)
     if not match or int(match[3]) > 65535:
         raise ValueError("expected host:port, such as 127.0.0.1:10090, [::1]:10090 or :10090")
     return Address(match[1] or match[2], int(match[3]))
 
 
 def device(value: Any) -> int | str:
-    spelled = str(value).strip()
+    spelled = _spelling(value)
     if re.fullmatch(r"[0-9]{1,4}", spelled):
         return int(spelled)
     if not _UUID.fullmatch(spelled):
@@ -121,18 +145,21 @@ def list_of(parse: Parser[T]) -> Parser[tuple[T, ...]]:
             return ()
         if isinstance(value, str):
             value = [item.strip() for item in value.split(",") if item.strip()]
-        return tuple(map(parse, value if isinstance(value, list | tuple | range) else [value]))
+        items = value if isinstance(value, list | tuple | range) else [value]
+        if items[MAX_ITEMS:]:
+            raise ValueError(f"expected at most {MAX_ITEMS} items")
+        return tuple(map(parse, items))
 
     return parse_all
 
 
 def edges(value: Any) -> tuple[float, ...]:
-    expected = f"a list of 1 to {MAX_EDGES} ascending numbers, none negative and without +Inf"
+    expected = f"a list of 1 to {MAX_ITEMS} ascending numbers, none negative and without +Inf"
     try:
-        bounds = list_of(float)(value)
-    except (TypeError, ValueError):
+        bounds = list_of(lambda item: float(_spelling(item)))(value)
+    except ValueError:
         raise ValueError(f"expected {expected}") from None
     ascending = all(a < b for a, b in itertools.pairwise(bounds))
-    if not (0 < len(bounds) <= MAX_EDGES and ascending and 0 <= bounds[0] <= bounds[-1] < math.inf):
+    if not (bounds and ascending and 0 <= bounds[0] <= bounds[-1] < math.inf):
         raise ValueError(f"expected {expected}")
     return bounds

@@ -1,0 +1,71 @@
+# Every setting of accelscope, at its default. Keep the lines that you change and delete the rest.
+#
+#   accelscope check-config config.yaml
+#   accelscope run --config.file config.yaml
+#
+# docs/configuration.md has the flags, the environment variables and the spellings of values.
+
+# How often the gauges are read, from 100ms to 1h. Power histograms and energy do not depend on it.
+interval: 1s
+
+web:
+  # ":10090" is every interface. Put an IPv6 address in quotes: "[::1]:10090".
+  listen_address: 127.0.0.1:10090
+  # At this many connections, a new one closes the one that has been idle longest. From 1 to 65536.
+  max_connections: 512
+  # A connection is closed this long after it opened or sent its last request. From 1s to 1h.
+  connection_timeout: 75s
+
+# GPUs by index or whole UUID, as `nvidia-smi -L` prints them.
+devices:
+  include: []  # empty means all
+  exclude: []  # beats include
+
+nvml:
+  # Read NVIDIA GPUs through the driver.
+  enabled: true
+
+host:
+  # Read CPU, memory, disks, network, sensors and RAPL. See docs/host.md.
+  enabled: true
+  # How often hwmon sensors and thermal zones are read, from 100ms to 1h. Drives wait at least 60s.
+  sensor_interval: 5s
+  # Sensors never to read: shell patterns for a driver, a chip, chip/sensor or a thermal zone,
+  # such as [drivetemp, "nvme_*", "platform_coretemp_0/temp2"].
+  exclude_sensors: []
+  # Network interfaces to leave out, as shell patterns. A list of your own replaces this one.
+  exclude_interfaces: [lo, "veth*", "cali*", "lxc*", "eni*", "azv*", "gke*", "br-*"]
+
+# Simulate 8 GPUs in place of the real ones.
+demo: false
+
+replay:
+  # Play this log of `nvidia-smi --query-gpu=... --format=csv` in place of the real GPUs.
+  file: null
+  # Seconds of the log for each real second, from 0.01 to 10000.
+  speed: 1
+  # Play it again when it ends.
+  loop: false
+
+# The buckets' upper bounds: 1 to 200 ascending numbers, none negative. +Inf is added.
+# Histograms add up across a fleet only if every host has the same edges.
+histograms:
+  power:  # watts
+    edges: [25, 50, 75, 100, 125, 150, 175, 200, 225, 250, 275, 300, 325, 350, 375, 400,
+            450, 500, 550, 600, 650, 700, 750, 800, 850, 900, 950, 1000,
+            1100, 1200, 1300, 1400, 1500, 1600]
+  ramp:  # watts a second, up or down
+    edges: [10, 25, 50, 100, 250, 500, 1000, 2000, 3000, 4000, 6000, 10000]
+  utilization:  # a ratio, from 0 to 1
+    edges: [0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99]
+  latency:  # seconds for a driver call or a poll
+    edges: [0.00001, 0.0001, 0.0005, 0.001, 0.005, 0.02, 0.1, 0.5, 2, 10]
+
+# Where the kernel's files are, for a container that mounts the host's somewhere else.
+path:
+  procfs: /proc
+  sysfs: /sys
+
+log:
+  level: info  # debug, info, warn or error
+  format: logfmt  # logfmt or json
