@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.fake_nvml.fixtures"]
 
 settings.register_profile(
     "seeded",

@@ -1,0 +1,134 @@
+"""Scripts the fake library, before or while other processes have it loaded."""
+
+import os
+import time
+from itertools import pairwise
+from pathlib import Path
+
+from tests.fake_nvml import library, state
+from tests.fake_nvml.waveforms import steady
+
+EVERY_CALL = "*"
+
+_NOT_SUPPORTED = 3
+_UPTIME_US = 3_600_000_000
+_DEFAULT_POWER = steady(110)
+
+
+def now_us():
+    return time.monotonic_ns() // 1000
+
+
+class _Scripted:
+    def __init__(self, table, values):
+        self._table = table
+        self._slots = {}
+        for number, key in enumerate([EVERY_CALL, *library.FUNCTIONS, *values]):
+            self._slots[key] = table.slots[number]
+            self._slots[key].key = key.encode()
+        table.slot_count = len(self._slots)
+        self.set(**values)
+
+    def set(self, **values):
+        """Change what is answered. None is answered with NOT_SUPPORTED."""
+        for key, value in values.items():
+            slot = self._slots[key]
+            if isinstance(value, str):
+                slot.text = value.encode()
+            elif value is not None:
+                slot.number = value
+            slot.error = _NOT_SUPPORTED if value is None else 0
+
+    def fail(self, name, code):
+        """Answer a function, or one value such as a field's, with an NVML error code."""
+        self._slots[name].error = code
+
+    def crash(self, function):
+        """Kill the calling process with SIGSEGV."""
+        self.fail(function, state.CRASH)
+
+    def delay(self, function, seconds):
+        """`math.inf` hangs the function until `heal`."""
+        self._slots[function].delay_seconds = seconds
+
+    def heal(self):
+        """Undo every failure, crash and delay of a function. Values come back by `set`."""
+        for function in (EVERY_CALL, *library.FUNCTIONS):
+            self.fail(function, 0)
+            self.delay(function, 0)
+
+    def calls(self, function):
+        """How often the function has been entered, by all processes."""
+        return self._slots[function].calls
+
+
+class FakeGpu(_Scripted):
+    def __init__(self, shared, card, power):
+        self._shared = shared
+        self.index = shared.gpu_count
+        self.uuid = f"GPU-fa4e0000-0000-4000-8000-{self.index:012x}"
+        self.bus_id = f"00000000:{0x18 + self.index:02X}:00.0"
+        # Whole periods ago, so that the buffer is full and the waveform starts now.
+        booted_us = now_us() - (_UPTIME_US // power.period_us + 1) * power.period_us
+        own = {
+            "uuid": self.uuid,
+            "bus_id": self.bus_id,
+            "energy_since_us": booted_us,
+            "buffer_epoch_us": time.time_ns() // 1000 - now_us(),
+        }
+        super().__init__(shared.gpus[self.index], own | card)
+        self._play(power, booted_us)
+
+    def play(self, waveform):
+        """Draw this power from now on."""
+        self._play(waveform, None)
+
+    def reset_energy(self):
+        """Start the counter again from 0, as a reload of the driver does."""
+        self.set(energy_since_us=now_us())
+
+    def _play(self, waveform, start_us):
+        shared, table = self._shared, self._table
+        first, joules = shared.step_count, 0.0
+        for (at_us, watts), (until_us, _) in pairwise([*waveform.steps, (waveform.period_us, 0)]):
+            shared.steps[shared.step_count] = state.Step(at_us, watts, joules)
+            shared.step_count += 1
+            joules += watts * (until_us - at_us) / 1e6
+        start_us = now_us() if start_us is None else start_us
+        play = state.Play(start_us, waveform.period_us, first, len(waveform.steps), joules)
+        table.plays[table.play_count] = play
+        table.play_count += 1
+
+
+class FakeDriver(_Scripted):
+    """A driver with no GPU yet, whose files are in `directory`. Raises CannotBuildError."""
+
+    def __init__(self, directory, without=()):
+        self._directory = Path(directory).resolve()
+        self._directory.mkdir(parents=True, exist_ok=True)
+        self._shared = state.create(self._directory / "state")
+        super().__init__(self._shared.driver, {"version": "590.48.01"})
+        self.install(without)
+
+    @property
+    def env(self):
+        """What a process needs in its environment to load this driver."""
+        paths = str(self._directory), os.environ.get("LD_LIBRARY_PATH")
+        return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths))}
+
+    def add(self, card, power=_DEFAULT_POWER, **values):
+        """Plug in a card, with any of its values changed."""
+        gpu = FakeGpu(self._shared, card, power)
+        gpu.set(**values)
+        self._shared.gpu_count += 1
+        return gpu
+
+    def install(self, without=()):
+        """Build the library for processes that start from now on, lacking these functions."""
+        library.build(self._directory / "new", self._directory / "state", without)
+        (self._directory / "new").replace(self._directory / library.NAME)
+
+    def uninstall(self):
+        # An empty file ends the loader's search, so a real driver further on stays hidden.
+        (self._directory / "new").write_bytes(b"")
+        (self._directory / "new").replace(self._directory / library.NAME)

@@ -1,0 +1,51 @@
+"""Compiles the fake library against NVIDIA's own header."""
+
+import json
+import re
+import shutil
+import subprocess
+from ctypes import sizeof
+from importlib import metadata
+from pathlib import Path
+
+from tests.fake_nvml.state import State
+
+NAME = "libnvidia-ml.so.1"
+SOURCES = sorted(Path(__file__).parent.glob("*.c"))
+FUNCTIONS = [
+    name
+    for source in SOURCES
+    for name in re.findall(r"^nvmlReturn_t (nvml\w+)\(", source.read_text(), re.MULTILINE)
+]
+
+
+class CannotBuildError(Exception):
+    """This machine lacks the compiler or the header."""
+
+
+def build(target, state_path, without=()):
+    """Write a library that exports all functions but those named."""
+    if unknown := set(without) - set(FUNCTIONS):
+        raise KeyError(f"the fake has no {unknown}")
+    compiler = shutil.which("cc") or shutil.which("gcc") or shutil.which("clang")
+    if compiler is None:
+        raise CannotBuildError("the fake NVIDIA driver needs a C compiler")
+    exported = ["nvmlErrorString", *(name for name in FUNCTIONS if name not in without)]
+    exports = target.with_name("exports.map")
+    exports.write_text(f"{{ global: {'; '.join(exported)}; local: *; }};")
+    command = [
+        *(compiler, "-shared", "-fPIC", "-O1", "-Wall", "-Werror", "-isystem", _header().parent),
+        f"-DSTATE_PATH={json.dumps(str(state_path), ensure_ascii=False)}",
+        f"-DSTATE_BYTES={sizeof(State)}",
+        f"-Wl,-soname,{NAME},--version-script,{exports}",
+        *("-o", target, *SOURCES, "-lm"),
+    ]
+    subprocess.run(command, check=True)
+
+
+def _header():
+    try:
+        files = metadata.files("nvidia-nvml-dev")
+    except metadata.PackageNotFoundError:
+        raise CannotBuildError("the fake NVIDIA driver needs nvidia-nvml-dev") from None
+    return Path(next(file for file in files if file.name == "nvml.h").locate())

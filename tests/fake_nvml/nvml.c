@@ -1,0 +1,357 @@
+/* The NVML functions that the agent calls. nvml.h checks each signature. */
+#include <fcntl.h>
+#include <math.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <nvml.h>
+
+#include "state.h"
+
+_Static_assert(sizeof(State) == STATE_BYTES, "state.h and state.py differ");
+
+State *state;
+static int attachments;
+
+__attribute__((constructor)) static void map_state(void) {
+    int file = open(STATE_PATH, O_RDWR);
+    state = mmap(NULL, sizeof *state, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (state == MAP_FAILED) abort();
+    close(file);
+}
+
+static int64_t clock_us(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
+}
+
+static int64_t now_us(void) { return clock_us(CLOCK_MONOTONIC); }
+
+static Slot *find(Table *table, const char *key) {
+    for (int64_t i = 0; i < table->slot_count; i++)
+        if (table->slots[i].key[0] == key[0] && !strcmp(table->slots[i].key, key))
+            return table->slots + i;
+    fprintf(stderr, "fake NVML: nothing is named %s\n", key);
+    abort();
+}
+
+static nvmlReturn_t obey(Table *table, const char *key) {
+    volatile Slot *script = find(table, key);
+    __atomic_add_fetch(&script->calls, 1, __ATOMIC_RELAXED);
+    for (int64_t start = now_us(); now_us() - start < script->delay_seconds * 1e6;) usleep(2000);
+    if (script->error == CRASH) {
+        prctl(PR_SET_DUMPABLE, 0);
+        raise(SIGSEGV);
+    }
+    return script->error;
+}
+
+#define TRY(expression) do { nvmlReturn_t code = (expression); if (code) return code; } while (0)
+
+static nvmlReturn_t enter(Table *gpu, const char *function) {
+    TRY(obey(&state->driver, "*"));
+    TRY(obey(&state->driver, function));
+    if (!attachments && strcmp(function, "nvmlInitWithFlags")) return NVML_ERROR_UNINITIALIZED;
+    if (!gpu) return NVML_SUCCESS;
+    if (gpu < state->gpus || gpu >= state->gpus + state->gpu_count)
+        return NVML_ERROR_INVALID_ARGUMENT;
+    TRY(obey(gpu, "*"));
+    return obey(gpu, function);
+}
+
+/* Runs the function's script, and names its GPU `gpu`. */
+#define ENTER(device) Table *gpu = (Table *)(device); TRY(enter(gpu, __func__))
+
+/* Stores one of the GPU's values, or returns the error that stands for it. */
+#define READ(target, key) do { \
+    Slot *slot = find(gpu, key); TRY(slot->error); (target) = slot->number; \
+} while (0)
+
+static nvmlReturn_t read_text(Table *table, const char *key, char *text, unsigned length) {
+    Slot *slot = find(table, key);
+    TRY(slot->error);
+    if (strlen(slot->text) >= length) return NVML_ERROR_INSUFFICIENT_SIZE;
+    strcpy(text, slot->text);
+    return NVML_SUCCESS;
+}
+
+/* The driver */
+
+const char *nvmlErrorString(nvmlReturn_t code) { return "an error of the fake driver"; }
+
+nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
+    ENTER(NULL);
+    attachments++;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlShutdown(void) {
+    ENTER(NULL);
+    attachments--;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned length) {
+    ENTER(NULL);
+    return read_text(&state->driver, "version", version, length);
+}
+
+nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
+    ENTER(NULL);
+    *count = state->gpu_count;
+    return NVML_SUCCESS;
+}
+
+/* Identity */
+
+nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device) {
+    ENTER(state->gpus + index);
+    *device = (nvmlDevice_t)gpu;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned length) {
+    ENTER(device);
+    return read_text(gpu, "name", name, length);
+}
+
+nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned length) {
+    ENTER(device);
+    return read_text(gpu, "uuid", uuid, length);
+}
+
+nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
+    ENTER(device);
+    return read_text(gpu, "bus_id", pci->busId, sizeof pci->busId);
+}
+
+nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major, int *minor) {
+    ENTER(device);
+    int both;
+    READ(both, "compute_capability");
+    *major = both / 10;
+    *minor = both % 10;
+    return NVML_SUCCESS;
+}
+
+/* Gauges */
+
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
+    ENTER(device);
+    READ(rates->gpu, "utilization");
+    READ(rates->memory, "memory_busy");
+    return NVML_SUCCESS;
+}
+
+static nvmlReturn_t read_memory(Table *gpu, nvmlMemory_v2_t *memory) {
+    READ(memory->total, "memory_total");
+    READ(memory->reserved, "memory_reserved");
+    READ(memory->used, "memory_used");
+    memory->free = memory->total - memory->reserved - memory->used;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
+    ENTER(device);
+    if (memory->version != nvmlMemory_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    return read_memory(gpu, memory);
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
+    ENTER(device);
+    nvmlMemory_v2_t all;
+    TRY(read_memory(gpu, &all));
+    *memory = (nvmlMemory_t){.total = all.total, .free = all.free, .used = all.total - all.free};
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetTemperatureV(nvmlDevice_t device, nvmlTemperature_t *reading) {
+    ENTER(device);
+    if (reading->version != nvmlTemperature_v1) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    if (reading->sensorType != NVML_TEMPERATURE_GPU) return NVML_ERROR_INVALID_ARGUMENT;
+    READ(reading->temperature, "temperature");
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensor,
+                                      unsigned *celsius) {
+    ENTER(device);
+    if (sensor != NVML_TEMPERATURE_GPU) return NVML_ERROR_INVALID_ARGUMENT;
+    READ(*celsius, "temperature");
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetFanSpeed(nvmlDevice_t device, unsigned *percent) {
+    ENTER(device);
+    READ(*percent, "fan");
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t device, nvmlClockType_t type, unsigned *mhz) {
+    static const char *keys[] = {
+        [NVML_CLOCK_GRAPHICS] = "graphics_mhz", [NVML_CLOCK_SM] = "sm_mhz",
+        [NVML_CLOCK_MEM] = "memory_mhz", [NVML_CLOCK_VIDEO] = "video_mhz",
+    };
+    ENTER(device);
+    if (type >= sizeof keys / sizeof *keys) return NVML_ERROR_INVALID_ARGUMENT;
+    READ(*mhz, keys[type]);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetEnforcedPowerLimit(nvmlDevice_t device, unsigned *milliwatts) {
+    ENTER(device);
+    READ(*milliwatts, "power_limit_mw");
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetPowerManagementLimit(nvmlDevice_t device, unsigned *milliwatts) {
+    ENTER(device);
+    READ(*milliwatts, "power_limit_mw");
+    return NVML_SUCCESS;
+}
+
+/* Power */
+
+static nvmlReturn_t read_instant(Table *gpu, unsigned *milliwatts) {
+    int64_t period_us;
+    READ(period_us, "instant_period_us");
+    *milliwatts = lround(1000 * watts_at(gpu, now_us() / period_us * period_us));
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t device, unsigned *milliwatts) {
+    ENTER(device);
+    int64_t window_us, now = now_us();
+    READ(window_us, "average_window_us");
+    double joules = joules_until(gpu, now) - joules_until(gpu, now - window_us);
+    *milliwatts = lround(1000 * (window_us ? joules * 1e6 / window_us : watts_at(gpu, now)));
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t device,
+                                                 unsigned long long *millijoules) {
+    ENTER(device);
+    int64_t since_us;
+    READ(since_us, "energy_since_us");
+    *millijoules = llround(1000 * (joules_until(gpu, now_us()) - joules_until(gpu, since_us)));
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetSamples(nvmlDevice_t device, nvmlSamplingType_t type,
+                                  unsigned long long last_seen, nvmlValueType_t *value_type,
+                                  unsigned *count, nvmlSample_t *samples) {
+    ENTER(device);
+    if (type != NVML_TOTAL_POWER_SAMPLES) return NVML_ERROR_NOT_SUPPORTED;
+    int64_t period_us, depth, epoch_us, now = now_us();
+    READ(period_us, "buffer_period_us");
+    READ(depth, "buffer_depth");
+    READ(epoch_us, "buffer_epoch_us");
+    Slot *end = find(gpu, "buffer_ends_us");
+    if (!end->error && end->number < now) now = end->number;
+    *value_type = NVML_VALUE_TYPE_UNSIGNED_INT;
+    if (!samples) {
+        *count = depth;
+        return NVML_SUCCESS;
+    }
+    unsigned found = 0;
+    for (int64_t age = depth - 1; age >= 0 && found < *count; age--) {
+        int64_t us = (now / period_us - age) * period_us;
+        if (us + epoch_us <= (int64_t)last_seen) continue;
+        samples[found].timeStamp = us + epoch_us;
+        samples[found++].sampleValue.uiVal = lround(1000 * watts_at(gpu, us));
+    }
+    *count = found;
+    return found ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
+}
+
+/* Fields */
+
+static nvmlReturn_t read_field(Table *gpu, nvmlFieldValue_t *field) {
+    field->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+    field->timestamp = clock_us(CLOCK_REALTIME);
+    switch (field->fieldId) {
+    case NVML_FI_DEV_POWER_INSTANT:
+        return read_instant(gpu, &field->value.uiVal);
+    case NVML_FI_DEV_MEMORY_TEMP:
+        READ(field->value.uiVal, "memory_temperature");
+        return NVML_SUCCESS;
+    default:
+        return NVML_ERROR_NOT_SUPPORTED;
+    }
+}
+
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *fields) {
+    ENTER(device);
+    for (int i = 0; i < count; i++) fields[i].nvmlReturn = read_field(gpu, fields + i);
+    return NVML_SUCCESS;
+}
+
+/* GPM: a metric is the mean of its values at the two samples. */
+
+static const struct { unsigned id; const char *key; } gpm_metrics[] = {
+    {NVML_GPM_METRIC_ANY_TENSOR_UTIL, "gpm_tensor"},
+    {NVML_GPM_METRIC_DRAM_BW_UTIL, "gpm_bandwidth"},
+};
+enum { GPM_METRICS = sizeof gpm_metrics / sizeof *gpm_metrics, GPM_SPACING_US = 100000 };
+
+struct nvmlGpmSample_st {
+    Table *gpu;
+    int64_t at_us;
+    double values[GPM_METRICS];
+};
+
+static int has_gpm(Table *gpu) { return find(gpu, "compute_capability")->number >= 90; }
+
+nvmlReturn_t nvmlGpmQueryDeviceSupport(nvmlDevice_t device, nvmlGpmSupport_t *support) {
+    ENTER(device);
+    if (support->version != NVML_GPM_SUPPORT_VERSION) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    support->isSupportedDevice = has_gpm(gpu);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlGpmSampleAlloc(nvmlGpmSample_t *sample) {
+    ENTER(NULL);
+    *sample = calloc(1, sizeof **sample);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlGpmSampleFree(nvmlGpmSample_t sample) {
+    ENTER(NULL);
+    free(sample);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t device, nvmlGpmSample_t sample) {
+    ENTER(device);
+    if (!has_gpm(gpu)) return NVML_ERROR_NOT_SUPPORTED;
+    sample->gpu = gpu;
+    sample->at_us = now_us();
+    for (int i = 0; i < GPM_METRICS; i++) sample->values[i] = find(gpu, gpm_metrics[i].key)->number;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {
+    nvmlGpmSample_t older = request->sample1, newer = request->sample2;
+    ENTER(newer->gpu);
+    if (request->version != NVML_GPM_METRICS_GET_VERSION)
+        return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    if (!gpu || older->gpu != gpu || newer->at_us - older->at_us <= GPM_SPACING_US)
+        return NVML_ERROR_INVALID_ARGUMENT;
+    for (unsigned n = 0; n < request->numMetrics; n++) {
+        nvmlGpmMetric_t *metric = request->metrics + n;
+        metric->nvmlReturn = NVML_ERROR_NOT_SUPPORTED;
+        for (int i = 0; i < GPM_METRICS; i++) {
+            if (gpm_metrics[i].id != metric->metricId) continue;
+            metric->nvmlReturn = find(gpu, gpm_metrics[i].key)->error;
+            metric->value = (older->values[i] + newer->values[i]) / 2;
+        }
+    }
+    return NVML_SUCCESS;
+}
