@@ -24,8 +24,7 @@ def report(path: Path, as_json: bool) -> None:
     from accelscope.sources.smilog.stretches import Log, Stretch
     from accelscope.sources.smilog.summary import summarize
 
-    path = Path("/dev/stdin") if path == Path("-") else path
-    with closing(Log(path)) as log, report_view.progress(path.stat().st_size) as advance_to:
+    with closing(Log(path)) as log, report_view.progress(log.size_bytes) as advance_to:
 
         def stretches() -> Iterator[Stretch]:
             has_power = False
@@ -34,7 +33,7 @@ def report(path: Path, as_json: bool) -> None:
                 advance_to(block.bytes_read)
                 yield from block.stretches
             if not has_power:
-                raise LogError(f"{path}: no power.draw or power.draw.instant column. {ADVICE}")
+                raise LogError(f"{log.name}: no power.draw or power.draw.instant column. {ADVICE}")
 
         summaries = summarize(stretches())
     for note in log.notes.lines():

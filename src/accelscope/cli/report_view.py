@@ -16,6 +16,7 @@ from accelscope.sources.smilog.summary import GpuSummary
 _LONG_FILE_BYTES = 5 << 20  # about half a second of reading
 _MAX_ROWS = 16
 _BAR_WIDTH = 44
+_TEXT_WIDTH = len("1000-1100 W  100.0%")
 _CAVEATS = {
     "unspecified": "From power.draw: a 1 s average on Ampere and newer GPUs, except the A100.",
     "average": "From power.draw.average, which hides peaks shorter than 1 s.",
@@ -38,11 +39,14 @@ def show(summaries: list[GpuSummary]) -> None:
             console.print()
         gpu = summary.gpu
         title = "  ".join(filter(None, (f"GPU {gpu.index}", gpu.identity.model, gpu.uuid)))
-        console.print(Text(printable(title), style="bold"), soft_wrap=True)
+        title = (
+            printable(title).encode(console.encoding, "backslashreplace").decode(console.encoding)
+        )
+        console.print(Text(title, style="bold"), soft_wrap=True)
         for line in _figures(summary):
             console.print(line, soft_wrap=True)
         if summary.seconds:
-            console.print(_histogram(summary, console.options.ascii_only))
+            console.print(_histogram(summary, console))
     if len(summaries) > 1:
         console.print(f"\nAll GPUs  {_energy(sum(each.joules for each in summaries))}")
 
@@ -58,22 +62,25 @@ def _figures(summary: GpuSummary) -> Iterator[str]:
         shares = "  ".join(f"p{n} {summary.percentile_watts(n):.1f} W" for n in (50, 90, 99))
         yield f"Power   mean {summary.mean_watts:.1f} W  {shares}  max {summary.max_watts:.1f} W"
     else:
-        yield f"Power   {summary.max_watts:.1f} W. Energy needs readings at two different times."
+        yield f"Power   max {summary.max_watts:.1f} W"
+        yield "Energy needs readings at two different times, with no gap between them."
     yield from (_CAVEATS[method] for method in summary.methods if method in _CAVEATS)
 
 
-def _histogram(summary: GpuSummary, ascii_only: bool) -> Table:
+def _histogram(summary: GpuSummary, console: Console) -> Table:
     low, high = summary.percentile_watts(0) or 0, summary.percentile_watts(100) or 0
     step = next(w for w in (1, 2, 5, 10, 25, 50, 100, 250, 500) if high - low < w * (_MAX_ROWS - 1))
     edges = [step * n for n in range(math.ceil(low / step), math.ceil(high / step) + 1)]
     seconds = summary.seconds_by_bin(edges)[:-1]
+    width = max(1, min(_BAR_WIDTH, console.width - _TEXT_WIDTH))
     table = Table.grid(padding=(0, 1))
-    table.add_column(justify="right", no_wrap=True)
-    table.add_column(max_width=_BAR_WIDTH)
-    table.add_column(justify="right", no_wrap=True)
+    table.add_column(justify="right", no_wrap=True, overflow="crop")
+    table.add_column(width=width, overflow="crop")
+    table.add_column(justify="right", no_wrap=True, overflow="crop")
     for edge, spent in zip(edges, seconds, strict=True):
         length = spent / max(seconds)
-        bar = "#" * round(_BAR_WIDTH * length) if ascii_only else Bar(1, 0, length, color="cyan")
+        ascii_only = console.options.ascii_only
+        bar = "#" * round(width * length) if ascii_only else Bar(1, 0, length, color="cyan")
         table.add_row(f"{max(edge - step, 0)}-{edge} W", bar, f"{spent / summary.seconds:.1%}")
     return table
 

@@ -54,41 +54,48 @@ _ALIASES = {
 }
 _KNOWN = {"timestamp", *NUMERIC, *IDENTIFYING, *DESCRIBING}
 _SEPARATORS = ",;\t|"
-_HEADING = re.compile(r"(.*?)(?:[\[(]\s*(.*?)\s*[\])]|[ _](w|mib|mhz|c|%))?\W*", re.DOTALL)
+_HEADING = re.compile(r"(.*?)(?:[\[(]([^\])]*)[\])]|[ _](?:w|mib|mhz|c|%))?\W*", re.DOTALL)
 _MAX_HEADING = 100
 
 
 class Header(NamedTuple):
     separator: str
     names: tuple[str, ...]  # canonical, and empty for a column that we do not read
+    foreign_unit: str  # what is wrong with the first column that is not in nvidia-smi's unit
 
 
 def split(line: str, separator: str) -> list[str]:
     """One line's cells. No field of nvidia-smi spans lines, so a stray quote costs one line."""
     if '"' not in line:
         return line.split(separator)
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    except csv.Error:  # a program that embeds the agent may have lowered csv.field_size_limit
+        return [line]
 
 
 def same_unit(spelled: str, unit: str) -> bool:
-    return spelled.replace("°", "").lower() == unit.lower()
+    return re.sub(r"[°\s]", "", spelled).lower() == unit.lower()
 
 
 def parse_header(line: str) -> Header | None:
-    """The header that this line is, if it is one. Raises ValueError for a column's foreign unit."""
-    line = unicodedata.normalize("NFKC", line)
-    headers = (Header(sep, tuple(map(_canonical, split(line, sep)))) for sep in _SEPARATORS)
+    """The header that this line is, if it is one."""
+    headers = (_header(line, separator) for separator in _SEPARATORS)
     best = max(headers, key=lambda header: sum(map(bool, header.names)))
     known = set(filter(None, best.names))
     # "Timestamp, <when this was exported>" above the table is no header.
     return best if len(known) > 1 or known & NUMERIC.keys() else None
 
 
-def _canonical(heading: str) -> str:
-    match = _HEADING.fullmatch(heading.strip().lower()[:_MAX_HEADING])
-    assert match is not None
-    name = ".".join(re.findall(r"[a-z0-9]+", match[1]))
-    name, unit = _ALIASES.get(name, name), match[2]
-    if unit and name in NUMERIC and not same_unit(unit, NUMERIC[name].unit):
-        raise ValueError(f"column {heading.strip()!r} has to be in {NUMERIC[name].unit}")
-    return name if name in _KNOWN else ""
+def _header(line: str, separator: str) -> Header:
+    names, foreign_unit = [], ""
+    for cell in split(line, separator):
+        heading = unicodedata.normalize("NFKC", cell.strip()[:_MAX_HEADING])
+        match = _HEADING.fullmatch(heading.lower())
+        assert match is not None
+        name = ".".join(re.findall(r"[a-z0-9]+", match[1]))
+        name, unit = _ALIASES.get(name, name), match[2]
+        if unit and name in NUMERIC and not same_unit(unit, NUMERIC[name].unit):
+            foreign_unit = foreign_unit or f"column {heading!r} has to be in {NUMERIC[name].unit}"
+        names.append(name if name in _KNOWN else "")
+    return Header(separator, tuple(names), foreign_unit)

@@ -1,17 +1,20 @@
 """Which GPU a row belongs to."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from accelscope.model.readings import Identity, substitute_uuid
+from accelscope.sources.smilog import ADVICE
 
 MAX_GPUS = 256
 
 _MAX_TEXT = 128
 _NOT_GIVEN = re.compile(r"|\[.*\]|#?n/?a", re.IGNORECASE)
+_BLANKED_UUID = re.compile(r"(gpu-)?([0x*-]*|\W*redacted\W*)")
 _MAX_PER_PASS = 16  # GPUs in one host
 _WITHIN_PASS_US = 250_000  # the longest that nvidia-smi takes for one GPU
 
@@ -24,11 +27,18 @@ class LoggedGpu:
 
     @property
     def uuid(self) -> str | None:
-        return self.identity.uuid if self.identity.uuid.lower() == self.ids.get("uuid") else None
+        return _spell_uuid(self.ids.get("uuid", "")) or None
+
+    @property
+    def is_told_apart(self) -> bool:
+        """False if the rows of another GPU would have the same identifying cells."""
+        return bool(self.ids.keys() - {"uuid"}) or not _BLANKED_UUID.fullmatch(
+            self.ids.get("uuid", "")
+        )
 
 
-class TooManyGpusError(Exception):
-    pass
+class RosterError(Exception):
+    """The log's GPUs are too many, or cannot be told apart, so the log is refused."""
 
 
 class Roster:
@@ -39,7 +49,7 @@ class Roster:
 
     def find(self, cells: dict[str, str], identifying: list[str]) -> LoggedGpu:
         """Raises ValueError for a row whose identifying cells are unusable."""
-        given = {name: cell.strip()[:_MAX_TEXT] for name, cell in cells.items()}
+        given = {name: _tidy(cell) for name, cell in cells.items()}
         given = {name: cell for name, cell in given.items() if not _NOT_GIVEN.fullmatch(cell)}
         ids = {name: given[name].lower() for name in identifying if name in given}
         if identifying and not ids:
@@ -52,21 +62,37 @@ class Roster:
             shared = ids.keys() & gpu.ids.keys()
             if all(ids[name] == gpu.ids[name] for name in shared) and (shared or ids == gpu.ids):
                 gpu.ids.update(ids)
+                models = {gpu.identity.model.lower(), given.get("name", "").lower()} - {""}
+                if len(models) > 1 and not gpu.is_told_apart:
+                    raise RosterError(
+                        "several GPU models, and no index, uuid or bus id tells them apart. "
+                        + ADVICE
+                    )
                 return gpu
         return self._add(ids, given)
 
     def _add(self, ids: dict[str, str], given: dict[str, str]) -> LoggedGpu:
         if len(self.gpus) >= MAX_GPUS:
-            raise TooManyGpusError(f"a log holds at most {MAX_GPUS} GPUs")
+            raise RosterError(f"a log holds at most {MAX_GPUS} GPUs")
         index = int(ids.get("index", len(self.gpus)))
         bus_id = given.get("pci.bus.id", "").upper()
-        uuid = re.sub(r"^gpu-", "GPU-", ids.get("uuid", ""))
-        if not uuid or any(gpu.identity.uuid == uuid for gpu in self.gpus):  # anonymized logs
-            uuid = substitute_uuid(index, bus_id)
+        # The store keeps one device for each uuid, and an anonymized log gives all the same one.
+        taken = {"", *(gpu.identity.uuid for gpu in self.gpus)}
+        substitute = substitute_uuid(index, bus_id)
+        choices = _spell_uuid(ids.get("uuid", "")), substitute, f"{substitute}-{len(self.gpus)}"
+        uuid = next((each for each in choices if each not in taken), choices[-1])
         model, driver = given.get("name", ""), given.get("driver.version", "")
         identity = Identity("gpu", index, uuid, "replay", model, bus_id, driver)
         self.gpus.append(LoggedGpu(index, ids, identity))
         return self.gpus[-1]
+
+
+def _tidy(cell: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", cell).split())[:_MAX_TEXT]
+
+
+def _spell_uuid(lowered: str) -> str:
+    return re.sub(r"^gpu-", "GPU-", lowered)
 
 
 def look_interleaved(times_us: NDArray[np.int64], columns: dict[str, NDArray[np.float64]]) -> bool:
@@ -74,17 +100,22 @@ def look_interleaved(times_us: NDArray[np.int64], columns: dict[str, NDArray[np.
     if len(times_us) < 2:
         return False
     spacing = np.diff(times_us)
-    capacity = columns.get("memory_total_bytes", np.empty(0))
-    if len(np.unique(capacity[~np.isnan(capacity)])) > 1 or _come_in_passes(spacing):
-        return True
-    if np.median(spacing) < _WITHIN_PASS_US and _alternates(columns.get("temperature")):
-        return True
     # One GPU repeats a timestamp only if it is polled fast, and then it repeats its power too.
     power = columns.get("power_consumption", np.arange(len(times_us)))
-    return bool(np.mean(spacing == 0) > 0.3 and np.mean(power[1:] == power[:-1]) < 0.3)
+    same_time, same_power = spacing == 0, power[1:] == power[:-1]
+    if same_time.mean() > 0.3 and same_power.mean() < 0.3:
+        return True
+    # Rounded times put such a GPU's rows in groups as well, though in less even ones.
+    polled_fast = same_time.mean() > 0.3 and same_power[same_time].mean() > 0.5
+    capacity = columns.get("memory_total_bytes", np.empty(0))
+    if len(np.unique(capacity[~np.isnan(capacity)])) > 1:
+        return True
+    if _come_in_passes(spacing, evenness=0.98 if polled_fast else 0.75):
+        return True
+    return bool(np.median(spacing) < _WITHIN_PASS_US) and _alternates(columns.get("temperature"))
 
 
-def _come_in_passes(spacing: NDArray[np.int64]) -> bool:
+def _come_in_passes(spacing: NDArray[np.int64], evenness: float) -> bool:
     """Rows in tight groups of one size: nvidia-smi's loop over the GPUs, then its pause."""
     pause = np.percentile(spacing, 97, method="higher")
     starts = np.flatnonzero(spacing > min(pause / 4, _WITHIN_PASS_US)) + 1
@@ -92,7 +123,7 @@ def _come_in_passes(spacing: NDArray[np.int64]) -> bool:
     usual = int(np.bincount(sizes).argmax())
     if len(sizes) < 3:  # too few to show a rhythm, so the rows have to be all but simultaneous
         return bool(np.median(spacing) <= 3000 and usual > 1 and (sizes == usual).all())
-    return bool(2 <= usual <= _MAX_PER_PASS and np.mean(sizes == usual) >= 0.75)
+    return bool(2 <= usual <= _MAX_PER_PASS and np.mean(sizes == usual) >= evenness)
 
 
 def _alternates(celsius: NDArray[np.float64] | None) -> bool:

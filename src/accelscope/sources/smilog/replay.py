@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from bisect import bisect_right
+from collections import defaultdict
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
@@ -18,18 +18,18 @@ from accelscope.model.readings import (
     Identity,
     Sink,
     Trace,
-    longest_hold_seconds,
 )
 from accelscope.model.selection import DeviceSelection
-from accelscope.sources.smilog.stretches import Block, Log, Stretch
-from accelscope.sources.smilog.timeline import MAX_HOLD_US, PowerIntegral, Readings, Times
+from accelscope.sources.smilog.cues import Cues, PlayClock
+from accelscope.sources.smilog.gpus import LoggedGpu
+from accelscope.sources.smilog.stretches import STDIN, Block, Log, Stretch
+from accelscope.sources.smilog.timeline import PowerIntegral, Readings, Values
 
 log = logging.getLogger(__name__)
 
 LINGER_SECONDS = 10.0
 """The last row stays on show this long, so that a scrape can see even a log of one row."""
 
-_FIRST_PASS_US = 250_000
 _FRAME_SECONDS = 0.25
 
 
@@ -63,6 +63,13 @@ def _trace(run: Readings) -> Trace:
     return Trace(run.times_us.tolist(), run.values.tolist(), continues=not run.after_gap[0])
 
 
+def _is_stream(path: Path) -> bool:
+    try:
+        return path.is_fifo() or path.is_char_device()
+    except OSError:  # opening it will say why
+        return False
+
+
 class ReplaySource:
     name = "replay"
 
@@ -71,28 +78,24 @@ class ReplaySource:
         self._path = Path(settings.file)
         self._settings = settings
         self._selection = selection
-        self._shown: dict[str, Identity] = {}
+        self._clock = PlayClock()
+        self._shown_until_us: dict[Identity, int] = {}
+        # A pipe cannot be played again, and a read that waits on one would hold up the exit.
+        if self._path == STDIN or _is_stream(self._path):
+            raise LogError(f"{self._path}: a replay needs a file, not a pipe; save the log first")
         # The first block is read now, so that a file which is no log stops the start.
-        self._open()
-        try:
-            self._first: Block | None = next(self._blocks)
-        except LogError:
-            self._log.close()
-            raise
-
-    def _open(self) -> None:
-        self._log = Log(self._path)
-        self._blocks = iter(self._log)
+        with closing(Log(self._path)) as opened:
+            self._has_power = next(iter(opened)).has_power_column
 
     async def run(self, sink: Sink) -> None:
         log.info("Replaying %s at %gx; no real GPU is read", self._path, self._settings.speed)
+        if not self._has_power:
+            log.warning("%s has no power column, so no energy or power histogram", self._path)
         try:
-            await self._play(sink)
-            for note in self._log.notes.lines():
+            for note in await self._play(sink):
                 log.warning("%s: %s", self._path, note)
             while self._settings.loop:
                 await self._wait(sink, time.monotonic() + _FRAME_SECONDS)
-                self._open()
                 await self._play(sink)
             reason = "the log has ended"
             log.info("The log has ended. Its histograms and energy stay, and its gauges will go.")
@@ -100,57 +103,60 @@ class ReplaySource:
         except LogError as error:
             reason = str(error)
             log.error("The replay stops: %s", reason)
-        for identity in self._shown.values():
+        for identity in self._shown_until_us:
             sink.device_down(identity, "ended", reason)
         sink.source_status(self.name, reason)
 
-    async def _play(self, sink: Sink) -> None:
-        players: dict[str, _Player] = {}
-        due, last_us = time.monotonic(), None
-        with closing(self._log):
-            while block := self._first or await asyncio.to_thread(next, self._blocks, None):
-                self._first = None
-                offsets_us = _offsets_us(block, last_us)
-                due_times = due + offsets_us / 1e6 / self._settings.speed
-                if last_us is None:  # the first rows of all GPUs appear together
-                    firsts = (int(stretch.positions[0]) for stretch in block.stretches)
-                    due_times[: 1 + max(p for p in firsts if offsets_us[p] <= _FIRST_PASS_US)] = due
-                await self._play_block(sink, block, due_times.tolist(), players)
-                due, last_us = float(due_times[-1]), int(block.times_us[-1])
+    async def _play(self, sink: Sink) -> list[str]:
+        """Play the log once. Returns its notes."""
+        players: defaultdict[LoggedGpu, _Player] = defaultdict(_Player)
+        self._clock.rewind()
+        origin = None
+        with closing(Log(self._path)) as opened:
+            blocks = iter(opened)
+            while block := await asyncio.to_thread(next, blocks, None):
+                cues = self._clock.cues(block)
+                due = cues.times_us / 1e6 / self._settings.speed
+                origin = time.monotonic() - due[0] if origin is None else origin
+                await self._play_block(sink, block, cues, origin + due, players)
+        return opened.notes.lines()
 
     async def _play_block(
-        self, sink: Sink, block: Block, due_times: list[float], players: dict[str, _Player]
+        self,
+        sink: Sink,
+        block: Block,
+        cues: Cues,
+        due: Values,
+        players: defaultdict[LoggedGpu, _Player],
     ) -> None:
         done = 0
-        while done < len(due_times):
-            await self._wait(sink, due_times[done])
-            upto = max(done + 1, bisect_right(due_times, time.monotonic()))
+        while done < len(due):
+            await self._wait(sink, due[done])
+            upto = max(done + 1, int(due.searchsorted(time.monotonic(), "right")))
             for stretch in block.stretches:
                 identity = stretch.gpu.identity
                 start, end = stretch.positions.searchsorted([done, upto]).tolist()
                 if start < end and self._selection.allows(identity.index, identity.uuid):
-                    self._shown[identity.uuid] = identity
-                    players.setdefault(identity.uuid, _Player()).play(sink, stretch, start, end)
+                    players[stretch.gpu].play(sink, stretch, start, end)
+                    row_us = int(cues.times_us[stretch.positions[end - 1]])
+                    self._shown_until_us[identity] = row_us + cues.hold_us
+            self._withhold_absent(sink, int(cues.times_us[upto - 1]))
             sink.source_status(self.name, None)
             done = upto
-            if done < len(due_times):
-                await asyncio.sleep(min(_FRAME_SECONDS, due_times[-1] - time.monotonic()))
+            if done < len(due):
+                await asyncio.sleep(min(_FRAME_SECONDS, due[-1] - time.monotonic()))
+
+    def _withhold_absent(self, sink: Sink, now_us: int) -> None:
+        for identity, until_us in list(self._shown_until_us.items()):
+            if until_us < now_us:
+                del self._shown_until_us[identity]
+                sink.device_down(identity, "lost", "the log goes on without it")
 
     async def _wait(self, sink: Sink, until: float) -> None:
         """Wait, and keep the GPUs from being taken for hung."""
         while True:
-            for identity in self._shown.values():
+            for identity in self._shown_until_us:
                 sink.put_device(DeviceReading(identity))
             if (left := until - time.monotonic()) <= 0:
                 return
             await asyncio.sleep(min(left, TICK_SECONDS))
-
-
-def _offsets_us(block: Block, last_us: int | None) -> Times:
-    """When each row plays, after the previous block's last. A gap in the log is not waited out."""
-    spacings = [np.diff(block.times_us[stretch.positions]) for stretch in block.stretches]
-    usual_us = max((float(np.median(each)) for each in spacings if len(each)), default=0.0)
-    limit_us = min(int(1e6 * longest_hold_seconds(usual_us / 1e6)), MAX_HOLD_US)
-    steps = np.diff(block.times_us, prepend=block.times_us[0] if last_us is None else last_us)
-    steps[np.abs(steps) > limit_us] = 0
-    return np.maximum.accumulate(steps.cumsum().clip(min=0))

@@ -8,7 +8,7 @@ from typing import NamedTuple, TextIO
 
 from accelscope.model.errors import LogError
 from accelscope.sources.smilog import ADVICE, columns
-from accelscope.sources.smilog.gpus import LoggedGpu, Roster, TooManyGpusError
+from accelscope.sources.smilog.gpus import LoggedGpu, Roster, RosterError
 from accelscope.sources.smilog.numbers import AmbiguousError, Numbers
 from accelscope.sources.smilog.timestamps import Timestamps
 
@@ -72,29 +72,37 @@ class RowReader:
         self._number = 0
         self._layout: Layout | None = None
         self._header_line = ""
+        self._untimed_header: LogError | None = None
         self._previous: list[str] = []
         self._roster = Roster()
         self._timestamps = Timestamps(lambda detail: self._note("unclear date", detail))
 
     def __iter__(self) -> Iterator[Row]:
         found = False
-        while line := self._file.readline(MAX_LINE):
-            self._number += 1
-            if len(line) == MAX_LINE:
-                raise self._error(f"longer than {MAX_LINE} characters, so not a log. {ADVICE}")
+        while line := self._next_line():
             if (row := self._read(line)) is not None:
                 found = True
                 yield row
             elif not found and self._number > MAX_LINES_BEFORE_DATA:
                 break
         if self._layout is None:
-            raise LogError(
-                f"{self._name}: no header line of nvidia-smi fields. "
-                f"A log is UTF-8 CSV, made without noheader. {ADVICE}"
+            raise self._untimed_header or LogError(
+                f"{self._name}: no header line of nvidia-smi fields. Leave out noheader, and save "
+                f"the log as CSV in UTF-8 (Windows PowerShell's > writes UTF-16). {ADVICE}"
             )
         if not found:
             cause = "".join(f" ({note})" for note in self._notes.lines()[:1])
             raise LogError(f"{self._name}: no readings under the header{cause}. {ADVICE}")
+
+    def _next_line(self) -> str:
+        try:
+            line = self._file.readline(MAX_LINE + 1)
+        except OSError as error:
+            raise LogError(f"{self._name}: {error.strerror}") from None
+        self._number += 1
+        if len(line) > MAX_LINE:
+            raise self._error(f"longer than {MAX_LINE} characters, so not a log. {ADVICE}")
+        return line
 
     def _read(self, line: str) -> Row | None:
         if line == self._header_line:
@@ -103,7 +111,7 @@ class RowReader:
             if self._layout is not None:
                 return self._row(self._layout, line)
             problem = ""
-        except (AmbiguousError, TooManyGpusError) as error:
+        except (AmbiguousError, RosterError) as error:
             raise self._error(str(error)) from None
         except ValueError as error:
             problem = str(error)
@@ -112,22 +120,30 @@ class RowReader:
         return None
 
     def _take_header(self, line: str) -> bool:
-        try:
-            header = columns.parse_header(line.rstrip("\n"))
-        except ValueError as error:
-            raise self._error(str(error)) from None
+        if start := self._appended_header(line):
+            self._note("skipped", "the line is cut off")
+            line = line[start:]
+        header = columns.parse_header(line.rstrip("\n"))
         if header is None:
             return False
         if "timestamp" not in header.names:
-            # A run that was killed mid-line, with the next run's header appended to that line.
-            if self._layout is not None and (start := line.find("timestamp")) > 0:
-                self._note("skipped", "the line is cut off")
-                return self._take_header(line[start:])
-            raise self._error(f"the header has no timestamp column. {ADVICE}")
+            # It may be a title, or a label under the table, such as "Power draw".
+            self._untimed_header = self._error(f"the header has no timestamp column. {ADVICE}")
+            return False
+        if header.foreign_unit:
+            raise self._error(header.foreign_unit)
         self._header_line = line
         if self._layout is None or header != self._layout.header:
             self._layout, self._previous = Layout(header), []
         return True
+
+    def _appended_header(self, line: str) -> int:
+        """Where the next run's header starts, in the line that a killed run left unfinished."""
+        if self._layout is None:
+            return 0
+        if line.endswith(self._header_line):
+            return len(line) - len(self._header_line)
+        return max(line.find("timestamp"), 0) if line[0].isdigit() else 0
 
     def _row(self, layout: Layout, line: str) -> Row:
         cells = columns.split(line.rstrip("\n"), layout.header.separator)
@@ -160,9 +176,6 @@ class RowReader:
     def _find_gpu(self, layout: Layout, key: tuple[str, ...]) -> LoggedGpu:
         cells = dict(zip(layout.text, key, strict=True))
         gpu = self._roster.find(cells, layout.identifying)
-        models = {gpu.identity.model.lower(), cells.get("name", "").strip().lower()} - {""}
-        if not layout.identifying and len(models) > 1 and not any("[" in each for each in models):
-            raise self._error(f"several GPU models, and no index, uuid or bus id column. {ADVICE}")
         if len(layout.gpus) < _MAX_CACHED:
             layout.gpus[key] = gpu
         return gpu

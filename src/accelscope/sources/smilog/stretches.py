@@ -18,8 +18,10 @@ from accelscope.sources.smilog.gpus import LoggedGpu, look_interleaved
 from accelscope.sources.smilog.rows import Layout, Notes, Row, RowReader
 from accelscope.sources.smilog.timeline import GapFinder, Readings, Times, Values
 
+STDIN = Path("-")
 BLOCK_ROWS = 8192
 _COARSE_US = 60 * 10**6
+_ROWS_FOR_A_PATTERN = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,11 +63,18 @@ class Log:
     """An open log. Iterate once; then `notes` says what was left out."""
 
     def __init__(self, path: Path) -> None:
-        self._name = str(path)
+        is_stdin = path == STDIN
+        self.name = "standard input" if is_stdin else str(path)
         try:
-            self._file = path.open(encoding="utf-8-sig", errors="replace")
+            self._file = open(  # noqa: SIM115 - `close` closes it
+                0 if is_stdin else path,
+                encoding="utf-8-sig",
+                errors="replace",
+                closefd=not is_stdin,
+            )
         except OSError as error:
-            raise LogError(f"{path}: {error.strerror}") from None
+            raise LogError(f"{self.name}: {error.strerror}") from None
+        self.size_bytes = os.fstat(self._file.fileno()).st_size
         self.notes = Notes()
         self._histories: defaultdict[LoggedGpu, _History] = defaultdict(_History)
 
@@ -74,7 +83,7 @@ class Log:
 
     def __iter__(self) -> Iterator[Block]:
         rows: list[Row] = []
-        for row in RowReader(self._file, self._name, self.notes):
+        for row in RowReader(self._file, self.name, self.notes):
             # Rows that share a timestamp stay in one block, up to a bound.
             if rows and (
                 row.layout is not rows[0].layout
@@ -110,22 +119,37 @@ class Log:
         table: Values,
     ) -> Stretch:
         signals, method = self._signals(layout, table)
-        steps = np.diff(times)
-        if np.mean(steps == 0 if len(steps) else 0) > 0.3 and not (times % _COARSE_US).any():
-            raise LogError(
-                f"{self._name}: the timestamps have lost their seconds, as when a spreadsheet "
-                "saves them; use the original log, or format that column as hh:mm:ss.000"
-            )
-        if not layout.identifying and look_interleaved(times, signals):
-            raise LogError(
-                f"{self._name}: the rows seem to come from several GPUs, and no index, uuid or "
-                f"bus id column tells them apart. {ADVICE}"
-            )
         history = self._histories[gpu]
+        # The few rows that a long log leaves for its last block can look like anything.
+        if history.logged_us is None or len(times) >= _ROWS_FOR_A_PATTERN:
+            self._check_pattern(gpu, times, signals)
         times = self._forward(history, self._spread(times))
         power = history.power.readings(times, signals.get("power_consumption"))
         utilization = history.utilization.readings(times, signals.get("gpu_utilization"))
         return Stretch(gpu, positions, signals, power, method, utilization)
+
+    def _check_pattern(self, gpu: LoggedGpu, times: Times, signals: dict[str, Values]) -> None:
+        steps = np.diff(times)
+        if not len(steps):
+            return
+        is_coarse = bool(np.mean(steps == 0) > 0.3)
+        if (steps < 0).any() and (steps < 0).sum() >= (steps > 0).sum():
+            raise self._disorder()
+        if is_coarse and not (times % _COARSE_US).any():
+            several = "" if gpu.is_told_apart else f", or several GPUs have no index. {ADVICE}"
+            raise LogError(
+                f"{self.name}: the timestamps have lost their seconds, as when a spreadsheet "
+                f"saves them (use the original log, or format them as hh:mm:ss.000){several}"
+            )
+        if not gpu.is_told_apart and look_interleaved(times, signals):
+            rounded = ", or else a spreadsheet has rounded the timestamps" if is_coarse else ""
+            raise LogError(
+                f"{self.name}: the rows seem to come from several GPUs, and no index, uuid or "
+                f"bus id tells them apart{rounded}. {ADVICE}"
+            )
+
+    def _disorder(self) -> LogError:
+        return LogError(f"{self.name}: the rows are not in order of time; sort them oldest first")
 
     def _signals(
         self, layout: Layout, table: Values
@@ -138,12 +162,14 @@ class Log:
             if is_power and method is not None:
                 continue
             signal = "power_consumption" if is_power else column.signal
-            values = cells * column.factor
-            impossible = (values < SIGNALS[signal].low) | (values > SIGNALS[signal].high)
+            low, high = SIGNALS[signal].low / column.factor, SIGNALS[signal].high / column.factor
+            impossible = (cells < low) | (cells > high)
+            if name == "memory.used" and "memory.total" in layout.numeric:
+                impossible |= cells > table[:, layout.numeric.index("memory.total")]
+            values = np.where(impossible, np.nan, cells) * column.factor
             if impossible.any():
                 example = f"{name} of {cells[impossible][0]:g}"
                 self.notes.add("impossible value left out", example, int(impossible.sum()))
-                values[impossible] = np.nan
             if not np.isnan(values).all():
                 signals[signal] = values
                 method = columns.POWER_COLUMNS.get(name, method)
@@ -162,17 +188,19 @@ class Log:
         starts = np.flatnonzero(np.concatenate([[True], steps != 0]))
         sizes = np.diff(starts, append=len(times))
         ranks = np.arange(len(times)) - starts.repeat(sizes)
-        spread: Times = times + ranks * unit_us // sizes.repeat(sizes)
+        shares = sizes.copy()
+        if len(sizes) > 2:  # a log starts and ends part of the way through a unit
+            shares[[0, -1]] = sizes[[0, -1]].clip(min=int(np.median(sizes[1:-1])))
+            ranks[: sizes[0]] += shares[0] - sizes[0]
+        spread: Times = times + ranks * unit_us // shares.repeat(sizes)
         return spread
 
     def _forward(self, history: _History, times: Times) -> Times:
         """The times on a clock that never goes back. nvidia-smi's does when summer time ends."""
         steps = np.diff(times, prepend=times[0] if history.logged_us is None else history.logged_us)
         n_back = int((steps < 0).sum())
-        if n_back and (n_back >= (steps > 0).sum() or n_back > max(3, len(steps) // 20)):
-            raise LogError(
-                f"{self._name}: the rows are not in order of time; sort them oldest first"
-            )
+        if n_back > max(3, len(steps) // 20):
+            raise self._disorder()
         if n_back:
             example = f"by {-steps[steps < 0][0] / 1e6:g} s, counted as no time"
             self.notes.add("the clock goes back", example, n_back)

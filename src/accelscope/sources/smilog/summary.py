@@ -1,5 +1,6 @@
 """Each GPU's energy and distribution of power over a whole log, in bounded memory."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -19,6 +20,7 @@ class GpuSummary:
         self.joules = 0.0
         self.missed_seconds = 0.0
         self.max_watts: float | None = None
+        self._min_watts = math.inf
         self.methods: dict[str, None] = {}
         self.state = HardwareUtilizationState()
         self._integral = PowerIntegral()
@@ -33,6 +35,7 @@ class GpuSummary:
             return
         self.methods[stretch.power_method] = None
         self.max_watts = max(self.max_watts or 0.0, float(stretch.power.values.max()))
+        self._min_watts = min(self._min_watts, float(stretch.power.values.min()))
         holds = self._integral.holds(stretch.power)
         self.joules += holds.joules
         self.missed_seconds += holds.missed_seconds
@@ -47,12 +50,17 @@ class GpuSummary:
 
     @property
     def mean_watts(self) -> float | None:
-        return self.joules / self.seconds if self.seconds else self.max_watts
+        return self.joules / self.seconds if self.seconds else self._only_watts
+
+    @property
+    def _only_watts(self) -> float | None:
+        """With no time to weigh readings by, they have a mean only if they are all the same."""
+        return self.max_watts if self.max_watts == self._min_watts else None
 
     def percentile_watts(self, percent: float) -> float | None:
         """The lowest power that the GPU stayed at or under for this share of the time."""
         if not self.seconds:
-            return self.max_watts
+            return self._only_watts
         elapsed = self._seconds.cumsum().round(6)
         return float(self._levels[elapsed.searchsorted(round(elapsed[-1] * percent / 100, 6))])
 
