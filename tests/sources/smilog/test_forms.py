@@ -218,8 +218,8 @@ def test_a_field_past_the_csv_modules_limit_costs_only_its_line(read):
 
 
 def test_a_few_rows_in_the_last_block_are_not_taken_for_several_gpus(read):
-    rows = [(n / 1000, 100) for n in range(BLOCK_ROWS + 2)]
-    assert read(power_log(rows)).only["energy_joules"] == pytest.approx((BLOCK_ROWS + 1) / 10)
+    rows = [(min(n, BLOCK_ROWS) / 1000, 100) for n in range(BLOCK_ROWS + 2)]
+    assert read(power_log(rows)).only["energy_joules"] == pytest.approx(BLOCK_ROWS / 10)
 
 
 def test_power_that_alternates_with_each_row_is_still_one_gpu(read):
