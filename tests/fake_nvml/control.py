@@ -33,8 +33,8 @@ class _Scripted:
         """Change what is answered. None is answered with NOT_SUPPORTED."""
         for key, value in values.items():
             slot = self._slots[key]
-            if isinstance(value, str):
-                slot.text = value.encode()
+            if isinstance(value, str | bytes):
+                slot.text = os.fsencode(value)
             elif value is not None:
                 slot.number = value
             slot.error = _NOT_SUPPORTED if value is None else 0
@@ -86,6 +86,10 @@ class FakeGpu(_Scripted):
     def reset_energy(self):
         """Start the counter again from 0, as a reload of the driver does."""
         self.set(energy_since_us=now_us())
+
+    def stop_buffer(self):
+        """Keep the power samples that are in the buffer, and add no more."""
+        self.set(buffer_ends_us=now_us())
 
     def _play(self, waveform, start_us):
         shared, table = self._shared, self._table

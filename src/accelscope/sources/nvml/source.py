@@ -8,7 +8,7 @@ from dataclasses import replace
 from accelscope.model import agent_metrics
 from accelscope.model.device_metrics import MAX_WATTS
 from accelscope.model.readings import SILENCE_SECONDS, Identity, Sink
-from accelscope.model.selection import DeviceSelection, names
+from accelscope.model.selection import DeviceSelection
 from accelscope.sources.nvml.messages import (
     Excluded,
     Failed,
@@ -19,6 +19,7 @@ from accelscope.sources.nvml.messages import (
     Unreachable,
 )
 from accelscope.sources.nvml.process import Child
+from accelscope.sources.nvml.roll import Answer, Roll
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +50,7 @@ class NvmlSource:
         self._orders = Orders(interval_seconds, selection)
         self._identities: dict[str, Identity] = {}
         self._energy: dict[str, EnergyCounter] = {}
-        self._seen: dict[int, str] = {}  # index to UUID, of each GPU that this child has tried
-        self._count = 0
-        self._unopened: dict[int, str] = {}
+        self._roll: Roll | None = None  # of the running child, once it has started
         self._failure: Failed | None = None
         self._watchdog: asyncio.TimerHandle | None = None
 
@@ -74,6 +73,7 @@ class NvmlSource:
             child = Child(self._orders)
         except OSError as error:
             return Failed(f"cannot start the driver's process: {error}")
+        self._roll = None
         self._expect_within(sink, START_SECONDS)
         try:
             while (message := await child.receive()) is not None:
@@ -90,21 +90,18 @@ class NvmlSource:
         match message:
             case Started(count, version):
                 log.info("NVIDIA driver %s has %d GPU(s)", version, count)
-                self._count, self._seen = count, {}
+                self._roll = Roll(count, self._orders.selection)
                 self._expect_within(sink, SILENCE_SECONDS)
             case Polled():
                 self._put(sink, message)
-                self._heard(sink, message.reading.identity.index, message.reading.identity.uuid)
+                polled = message.reading.identity
+                self._heard(sink, polled.index, Answer(polled.uuid, is_read=True))
             case Excluded(index, uuid):
-                self._heard(sink, index, uuid)
-            case Unreachable(index, None, reason):
-                if self._unopened.get(index) != reason:
-                    log.warning("gpu %d cannot be opened: %s", index, reason)
-                self._unopened[index] = reason
-                self._heard(sink, index, "")
-            case Unreachable(index, Identity() as identity, reason):
-                sink.device_down(identity, "lost", reason)
-                self._heard(sink, index, identity.uuid)
+                self._heard(sink, index, Answer(uuid))
+            case Unreachable(index, identity, reason):
+                if identity is not None:
+                    sink.device_down(identity, "lost", reason)
+                self._heard(sink, index, Answer(identity.uuid if identity else "", problem=reason))
 
     def _put(self, sink: Sink, message: Polled) -> None:
         reading, identity = message.reading, message.reading.identity
@@ -118,22 +115,19 @@ class NvmlSource:
         for call, seconds in message.call_seconds.items():
             sink.observe(agent_metrics.DRIVER_CALL_DURATION, (call,), seconds)
 
-    def _heard(self, sink: Sink, index: int, uuid: str) -> None:
-        is_new = index not in self._seen
-        self._seen[index] = uuid
-        if len(self._seen) < self._count:
+    def _heard(self, sink: Sink, index: int, answer: Answer) -> None:
+        assert self._roll is not None
+        was_complete = self._roll.complete
+        self._roll.note(index, answer)
+        if not self._roll.complete:
             return  # the first poll ends when all have answered, or at the watchdog's deadline
-        if is_new:
-            self._warn_of_unused_entries()
-        self._report_health(sink)
-        self._expect_within(sink, SILENCE_SECONDS if self._identities else None)
+        self._report_health(sink, self._roll)
+        if answer.is_read or not was_complete:
+            self._expect_within(sink, SILENCE_SECONDS)
 
-    def _report_health(self, sink: Sink) -> None:
-        if self._unopened and not self._identities:
-            reason = next(iter(self._unopened.values()))
-            self._set_failure(sink, Failed(f"no GPU can be opened: {reason}"))
-        else:
-            self._set_failure(sink, None)
+    def _report_health(self, sink: Sink, roll: Roll) -> None:
+        reason = roll.failure
+        self._set_failure(sink, None if reason is None else Failed(reason))
 
     def _expect_within(self, sink: Sink, seconds: float | None) -> None:
         if self._watchdog is not None:
@@ -142,13 +136,13 @@ class NvmlSource:
             self._watchdog = asyncio.get_running_loop().call_later(seconds, self._on_silence, sink)
 
     def _on_silence(self, sink: Sink) -> None:
-        if 0 < len(self._seen) < self._count:
-            for index in set(range(self._count)) - set(self._seen):
-                log.warning("gpu %d does not answer", index)
-                self._seen[index] = ""
-            self._report_health(sink)
-        else:
+        if self._roll is None:
             self._set_failure(sink, Failed("the driver does not answer"))
+            return
+        if not self._roll.complete:
+            self._expect_within(sink, SILENCE_SECONDS)
+        self._roll.note_silence()
+        self._report_health(sink, self._roll)
 
     def _set_failure(self, sink: Sink, failure: Failed | None) -> None:
         if failure is not None and failure != self._failure:
@@ -160,9 +154,3 @@ class NvmlSource:
             )
         self._failure = failure
         sink.source_status(self.name, failure.reason if failure else None)
-
-    def _warn_of_unused_entries(self) -> None:
-        selection = self._orders.selection
-        for entry in selection.include + selection.exclude:
-            if not any(names(entry, index, uuid) for index, uuid in self._seen.items()):
-                log.warning("devices: %s is not among this machine's GPUs", entry)

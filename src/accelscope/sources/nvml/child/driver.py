@@ -72,6 +72,8 @@ class Driver:
             if error.value not in _LASTING:
                 self._seconds[name].append(time.perf_counter() - start)
             raise DriverError(error.value) from None
+        except UnicodeDecodeError:  # pynvml decodes whatever bytes the driver left in a buffer
+            raise DriverError(NOT_SUPPORTED, "the driver gave unreadable text") from None
         self._seconds[name].append(time.perf_counter() - start)
         return result
 
@@ -81,6 +83,15 @@ class Driver:
             return self.call(name, *args)
         except DriverError:
             return default
+
+    def call_if_supported(self, name: str, *args: Any) -> Any:
+        """None after a refusal that lasts. A failure that may pass is raised."""
+        try:
+            return self.call(name, *args)
+        except DriverError as error:
+            if not error.lasting:
+                raise
+            return None
 
     def field(self, handle: Any, field_id: int) -> float:
         (record,) = self.call("nvmlDeviceGetFieldValues", handle, [field_id])
@@ -110,6 +121,7 @@ class Attempt(Generic[T]):
         self._delay = _FIRST_RETRY_SECONDS
         self._retry_at = 0.0
         self.error: DriverError | None = None
+        self.has_worked = False
 
     def __call__(self) -> T | None:
         """The reading, or None with the cause in `error`. Raises if the whole GPU is gone."""
@@ -126,8 +138,10 @@ class Attempt(Generic[T]):
                 self._delay = min(2 * self._delay, _LAST_RETRY_SECONDS)
             return None
         self.error, self._retry_at, self._delay = None, 0.0, _FIRST_RETRY_SECONDS
+        self.has_worked = True
         return value
 
     @property
     def ruled_out(self) -> bool:
-        return self.error is not None and self.error.lasting
+        """Whether to turn to another way. Once one has worked, a change would show as a jump."""
+        return self.error is not None and self.error.lasting and not self.has_worked

@@ -27,7 +27,6 @@ class PowerSampler:
         if capability is not None:
             is_instant = tuple(capability) <= _LAST_INSTANT_CAPABILITY
             self._usage_method = "instant" if is_instant else "average"
-        self._has_instant = False
         self._polled: list[tuple[int, float]] = []
         self._polls_continue = False
         self.method: PowerMethod | None = None
@@ -63,17 +62,17 @@ class PowerSampler:
 
     def read_gauge(self, values: Values, missing: dict[str, str]) -> None:
         method, watts = self._read_now()
-        if self.method == "buffer" and (watts is None or method != "instant"):
-            watts = self._ring.newest_watts
+        buffered = self._ring.newest_watts if self.method == "buffer" else None
+        if buffered is not None and (watts is None or method != "instant"):
+            watts = buffered
         if watts is None:
-            attempt = self._instant if self._has_instant else self._usage
+            attempt = self._instant if self._instant.has_worked else self._usage
             missing["power_consumption"] = str(attempt.error)
         else:
             values["power_consumption"] = watts
 
     def _read_now(self) -> tuple[PowerMethod, float | None]:
         watts = self._instant()
-        self._has_instant |= watts is not None
-        if self._has_instant:  # a passing failure is no reason to mix in the average
+        if self._instant.has_worked:  # a passing failure is no reason to mix in the average
             return "instant", watts
         return self._usage_method, self._usage()

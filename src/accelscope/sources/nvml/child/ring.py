@@ -39,10 +39,7 @@ class PowerRing:
         self._advanced_at_us = 0
         self._offset_us = 0  # from the driver's clock to the monotonic one
         self._wall_offset_ns = time.time_ns() - time.monotonic_ns()
-
-    @property
-    def newest_watts(self) -> float:
-        return self._newest[1]
+        self.newest_watts: float | None = None  # never from the backlog, whose age is unknown
 
     def drain(self) -> Trace:
         """The samples since the last drain. Raises a lasting error if the buffer is of no use."""
@@ -60,6 +57,7 @@ class PowerRing:
         spacing_us = statistics.median_low(b - a for a, b in pairwise(stamps))
         overran = len(fresh) == len(samples) and stamps[1] - seen > 1.5 * spacing_us
         self._cursor, self._newest, self._advanced_at_us = stamps[-2], fresh[-1], now_us
+        self.newest_watts = self._newest[1]
         return Trace(
             [stamp + self._offset_us for stamp in stamps[1:]],
             [watts for _, watts in fresh],
@@ -69,7 +67,7 @@ class PowerRing:
 
     def _start(self) -> Trace:
         """Discard the backlog, and follow the buffer from its newest sample."""
-        self._following = False
+        self._following, self.newest_watts = False, None
         samples = self._fetch(0)
         if not samples or abs(samples[-1][0] - self._newest[0]) <= _SAME_SAMPLE_US:
             raise DriverError(NOT_SUPPORTED, "the driver's power buffer does not fill")
@@ -77,7 +75,7 @@ class PowerRing:
         self._advanced_at_us = time.monotonic_ns() // 1000
         self._offset_us = self._advanced_at_us - self._newest[0]
         self._following = True
-        return Trace([self._advanced_at_us], [self.newest_watts], continues=False)
+        return Trace([self._advanced_at_us], [self._newest[1]], continues=False)
 
     def _fetch(self, after: int) -> list[Sample]:
         try:

@@ -101,14 +101,17 @@ class Worker:
                 self._stopping.wait(_REOPEN_SECONDS)
 
     def _identify(self, handle: Any) -> Identity:
-        pci = self._driver.call_or(None, "nvmlDeviceGetPciInfo", handle)
-        bus_id = "" if pci is None else pci.busId
+        # A passing failure of what the UUID is made from must not give the GPU a second identity.
+        uuid = self._driver.call_if_supported("nvmlDeviceGetUUID", handle)
+        bus_id = ""
         try:
-            uuid = self._driver.call("nvmlDeviceGetUUID", handle)
-        except DriverError as error:
-            if not error.lasting:  # a passing failure must not give the GPU a second identity
+            if pci := self._driver.call_if_supported("nvmlDeviceGetPciInfo", handle):
+                bus_id = pci.busId
+        except UnicodeDecodeError:  # pynvml decodes a struct's text when it is read
+            pass
+        except DriverError:
+            if not uuid:
                 raise
-            uuid = ""
         return Identity(
             "gpu",
             self._index,
