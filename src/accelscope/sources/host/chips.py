@@ -1,7 +1,7 @@
 """Names for hwmon chips that are unique, and the same after a reboot.
 
 The number in `hwmon3`, `nvme0` or `i2c-5` depends on the order in which drivers were probed. So a
-chip behind PCI is named by its driver and PCI address, and any other as node_exporter names it.
+chip is named by its driver and its address, and one with no address as node_exporter names it.
 """
 
 import re
@@ -9,10 +9,12 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from accelscope.sources.host.probe import read_optional
+from accelscope.sources.host.names import hardware_order, numbered
+from accelscope.sources.host.probe import read_name
 
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _I2C_CLIENT = re.compile(r"\d+-([0-9a-f]{4})")
+_NUMBERED_AT_BOOT = re.compile(r"(thermal_zone|nvme)\d+")
 
 
 class Chip(NamedTuple):
@@ -22,9 +24,8 @@ class Chip(NamedTuple):
 
 
 def find_chips(sysfs: Path) -> list[Chip]:
-    # In the order of the hardware's paths, which decides between chips that nothing else does.
-    folders = sorted(sysfs.glob("class/hwmon/hwmon*"), key=lambda each: _natural(each.resolve()))
-    drivers = [read_optional(f / "name") or read_optional(f / "device/name") for f in folders]
+    folders = sorted(sysfs.glob("class/hwmon/hwmon*"), key=hardware_order)
+    drivers = [read_name(f / "name") or read_name(f / "device/name") for f in folders]
     choices = [_choices(folder, driver) for folder, driver in zip(folders, drivers, strict=True)]
     names = [first for first, _ in choices]
     taken = Counter(names)
@@ -35,34 +36,24 @@ def find_chips(sysfs: Path) -> list[Chip]:
     ]
 
 
-def numbered(names: list[str]) -> list[str]:
-    """The names, with a number added to each repeat."""
-    unique: dict[str, None] = {}
-    for name in names:
-        candidate, number = name, 0
-        while candidate in unique or (number and candidate in names):
-            number += 1
-            candidate = f"{name}_{number}"
-        unique[candidate] = None
-    return list(unique)
-
-
 def _choices(folder: Path, driver: str) -> tuple[str, str]:
     """A short name, and a longer one for when another chip has the same short one."""
+    plain = _clean(driver) or _clean(folder.name)
     if not (folder / "device").exists():
-        return (_clean(driver or folder.name),) * 2
+        return plain, plain
     device = (folder / "device").resolve()
+    # SATA and SAS drives share their controller's address, and come and go behind it.
+    if driver == "drivetemp" and (wwid := read_name(device / "wwid")):
+        return (_clean("_".join((driver, *wwid.split()))),) * 2
     address = next(filter(_PCI_ADDRESS.fullmatch, reversed(device.parts)), None)
     client = _I2C_CLIENT.fullmatch(device.name)
-    if address is None and client is None:
-        short = f"{device.parent.name}_{device.name}"
-        return _clean(short), _clean(f"{short}_{driver}")
-    return (_clean("_".join(filter(None, (driver, address, client and client[1])))),) * 2
+    if address or client:
+        return (_clean("_".join(filter(None, (driver, address, client and client[1])))),) * 2
+    if _NUMBERED_AT_BOOT.fullmatch(device.name):
+        return plain, plain
+    short = f"{device.parent.name}_{device.name}"
+    return _clean(short), _clean(f"{short}_{driver}")
 
 
 def _clean(name: str) -> str:
     return re.sub(r"[^a-z0-9:]", "_", name.lower()).strip("_")
-
-
-def _natural(path: Path) -> list[str]:
-    return [part.zfill(12) for part in re.split(r"(\d+)", str(path))]

@@ -1,6 +1,6 @@
 """CPU, memory, load, disks and network, through psutil."""
 
-from collections.abc import Iterator
+import re
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -8,6 +8,7 @@ import psutil
 
 from accelscope.model.metrics import Point, counter, gauge
 from accelscope.model.readings import HostReading
+from accelscope.sources.host.probe import as_label
 
 MAX_DEVICES = 64  # disks, and network interfaces
 
@@ -65,27 +66,41 @@ def load() -> HostReading:
 
 def physical_disks(sysfs: Path) -> frozenset[str]:
     """Partitions, RAID and mapped devices would count the same bytes again."""
-    return frozenset(link.parent.name for link in sysfs.glob("block/*/device"))
+    names = frozenset(link.parent.name for link in sysfs.glob("block/*/device"))
+    # So would nvme0n1, where NVMe multipath also lists its paths as nvme0c0n1 and nvme0c1n1.
+    paths = filter(None, (re.fullmatch(r"(nvme\d+)c\d+(n\d+)", name) for name in names))
+    return names - {path[1] + path[2] for path in paths}
 
 
-def disks(names: frozenset[str]) -> HostReading:
-    def points() -> Iterator[Point]:
-        # nowrap keeps process-wide state, and Prometheus handles a reset itself.
-        counters = psutil.disk_io_counters(perdisk=True, nowrap=False)
-        for name in sorted(names.intersection(counters))[:MAX_DEVICES]:
-            yield Point(DISK_READ, (name,), counters[name].read_bytes)
-            yield Point(DISK_WRITTEN, (name,), counters[name].write_bytes)
-            yield Point(DISK_BUSY, (name,), counters[name].busy_time / 1000)
-
-    return HostReading(tuple(points()))
+def disks(physical: frozenset[str]) -> HostReading:
+    # nowrap keeps process-wide state, and Prometheus handles a reset itself.
+    counters = psutil.disk_io_counters(perdisk=True, nowrap=False)
+    names = sorted(physical.intersection(counters))
+    points = []
+    for name in names[:MAX_DEVICES]:
+        disk, labels = counters[name], (as_label(name),)
+        points += [
+            Point(DISK_READ, labels, disk.read_bytes),
+            Point(DISK_WRITTEN, labels, disk.write_bytes),
+            Point(DISK_BUSY, labels, disk.busy_time / 1000),
+        ]
+    return HostReading(points, missing=_past_limit("disks", names))
 
 
 def network(exclude: tuple[str, ...]) -> HostReading:
-    def points() -> Iterator[Point]:
-        counters = psutil.net_io_counters(pernic=True, nowrap=False)
-        wanted = (name for name in counters if not any(fnmatch(name, each) for each in exclude))
-        for name in sorted(wanted)[:MAX_DEVICES]:
-            yield Point(NETWORK_RECEIVED, (name,), counters[name].bytes_recv)
-            yield Point(NETWORK_SENT, (name,), counters[name].bytes_sent)
+    counters = psutil.net_io_counters(pernic=True, nowrap=False)
+    names = sorted(name for name in counters if not any(fnmatch(name, each) for each in exclude))
+    points = []
+    for name in names[:MAX_DEVICES]:
+        interface, labels = counters[name], (as_label(name),)
+        points += [
+            Point(NETWORK_RECEIVED, labels, interface.bytes_recv),
+            Point(NETWORK_SENT, labels, interface.bytes_sent),
+        ]
+    return HostReading(points, missing=_past_limit("interfaces", names))
 
-    return HostReading(tuple(points()))
+
+def _past_limit(kind: str, names: list[str]) -> dict[str, str]:
+    if len(names) <= MAX_DEVICES:
+        return {}
+    return {kind: f"only the first {MAX_DEVICES} of {len(names)} {kind} are read"}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from accelscope.model.metrics import Labels, Metric, Point, counter
 from accelscope.model.readings import HostReading
-from accelscope.sources.host.probe import Probe, read_int
+from accelscope.sources.host.probe import Probe, as_label, read_int
 
 RECEIVED = counter("host_infiniband_receive_bytes_total", "Bytes received.", "adapter", "port")
 SENT = counter("host_infiniband_transmit_bytes_total", "Bytes sent.", "adapter", "port")
@@ -18,7 +18,7 @@ _SATURATED = (2**32 - 1, 2**64 - 1)  # these counters stop at their limit instea
 
 def discover(sysfs: Path, period_seconds: float) -> Iterator[Probe]:
     for folder in sorted(sysfs.glob("class/infiniband/*/ports/*/counters")):
-        labels = folder.parents[2].name, folder.parent.name
+        labels = as_label(folder.parents[2].name), as_label(folder.parent.name)
         for name, metric in _FILES.items():
             read = partial(_read, folder / name, metric, labels)
             yield Probe("/".join(("infiniband", *labels, name)), read, period_seconds, True)
@@ -28,4 +28,6 @@ def _read(path: Path, metric: Metric, labels: Labels) -> HostReading:
     words = read_int(path)
     if words in _SATURATED:
         raise ValueError("the counter is stuck at its limit")
+    if words < 0:
+        raise ValueError("the counter is negative")
     return HostReading([Point(metric, labels, words * _BYTES_PER_COUNT)])

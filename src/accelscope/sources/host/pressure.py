@@ -1,5 +1,6 @@
 """Pressure stall information: time that tasks spent waiting for CPU, memory or I/O."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -24,9 +25,12 @@ def discover(procfs: Path, period_seconds: float) -> Iterator[Probe]:
 
 
 def _read(path: Path) -> HostReading:
-    points = []
-    for line in read_text(path).splitlines():
-        metric = STALLED if line.startswith("full") else WAITING
-        if (metric, path.name) != (STALLED, "cpu"):  # undefined for the whole system, and always 0
-            points.append(Point(metric, (path.name,), int(line.rpartition("total=")[2]) / 1e6))
+    totals = dict(
+        re.findall(r"^(some|full) .* total=([0-9]{1,20})$", read_text(path), re.MULTILINE)
+    )
+    if "some" not in totals:
+        raise ValueError("no total in the file")
+    points = [Point(WAITING, (path.name,), int(totals["some"]) / 1e6)]
+    if "full" in totals and path.name != "cpu":  # undefined for the whole system, and always 0
+        points.append(Point(STALLED, (path.name,), int(totals["full"]) / 1e6))
     return HostReading(points)

@@ -1,10 +1,14 @@
 """The unit in which the host is read, so that one slow file costs only its own reading."""
 
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from accelscope.model.readings import HostReading
+
+MAX_LABEL_CHARACTERS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,15 +23,25 @@ class Probe:
 
 def read_text(path: Path) -> str:
     with path.open("rb", buffering=0) as file:
-        return file.read(4096).decode(errors="replace").strip()
+        # file.read gives None for EAGAIN, which is how a sensor that is powered down answers.
+        return os.read(file.fileno(), 4096).decode(errors="backslashreplace").strip()
 
 
 def read_int(path: Path) -> int:
-    return int(read_text(path))
+    text = read_text(path)
+    if not re.fullmatch(r"-?[0-9]{1,20}", text):
+        raise ValueError(f"{path.name} holds {text[:40]!r}, not a number")
+    return int(text)
 
 
-def read_optional(path: Path) -> str:
+def read_name(path: Path) -> str:
+    """Text for a label, or nothing if the file cannot be read."""
     try:
-        return read_text(path)
+        return read_text(path)[:MAX_LABEL_CHARACTERS]
     except OSError:
         return ""
+
+
+def as_label(name: str) -> str:
+    """The kernel's names are bytes, and one that is not UTF-8 would fail the whole scrape."""
+    return os.fsencode(name).decode(errors="backslashreplace")

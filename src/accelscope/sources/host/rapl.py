@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from accelscope.model.metrics import Metric, Point, counter, gauge, histogram
-from accelscope.model.readings import TICK_SECONDS, HostReading, Trace
-from accelscope.sources.host.probe import read_int, read_optional
+from accelscope.model.readings import TICK_SECONDS, HostReading, Trace, longest_hold_seconds
+from accelscope.sources.host.names import numbered
+from accelscope.sources.host.probe import read_int, read_name
 
 ENERGY = counter(
     "host_rapl_energy_joules_total",
@@ -33,7 +34,9 @@ POWER_SAMPLES = histogram(
 )
 
 _MAX_DOMAIN_WATTS = 2000.0
+_LONGEST_SECONDS = 30.0  # at that power, the smallest common range of 65 kJ lasts 32 s
 _SHORTEST_SECONDS = 0.1  # the counters step every millisecond
+_INCOMPLETE = "a RAPL counter was reset or gave no reading"
 _NEEDS_ROOT = (
     "RAPL's energy_uj files are for root only since Linux 5.10; "
     "make them readable by the agent's group, or grant CAP_DAC_READ_SEARCH"
@@ -47,35 +50,43 @@ class Domain:
         self.joules = 0.0
         self._folder = folder
         self._last: tuple[int, float] | None = None
+        self._answered = False
 
     def read_watts(self, clock: Callable[[], float]) -> float | None:
-        """The mean power since the last read, or None where the counter does not tell."""
+        """The mean power since the last call, or None where the counter does not tell."""
+        answered_before, self._answered = self._answered, False
         microjoules, now = read_int(self._folder / "energy_uj"), clock()
-        last, self._last = self._last, (microjoules, now)
-        if last is None or now <= last[1]:
+        last, self._last, self._answered = self._last, (microjoules, now), True
+        if last is None or not 0 < now - last[1] <= _LONGEST_SECONDS:
             return None
         rise, seconds = (microjoules - last[0]) / 1e6, now - last[1]
         if rise < 0:
             rise += read_int(self._folder / "max_energy_range_uj") / 1e6
-            if not 0 <= rise <= _MAX_DOMAIN_WATTS * max(seconds, TICK_SECONDS):
-                return None  # a reset, as after a suspend, and no wrap
+        if not 0 <= rise <= _MAX_DOMAIN_WATTS * max(seconds, TICK_SECONDS):
+            return None  # a reset, as after a suspend, and no wrap
         self.joules += rise
-        return rise / seconds
+        return rise / seconds if answered_before else None
 
 
 def find_domains(sysfs: Path) -> list[Domain]:
     """`intel-rapl-mmio` is left out: it shows the same packages again. AMD uses the name too."""
-    domains = []
+    folders, names, metrics = [], [], []
     for folder in sorted(sysfs.glob("class/powercap/intel-rapl:*")):
-        name = read_optional(folder / "name")
-        if match := re.fullmatch(r"(intel-rapl:\w+):\w+", folder.name):
-            # DRAM is listed under its package, but is measured apart from it.
-            metric = ENERGY if name == "dram" else PART_ENERGY
-            name = f"{read_optional(folder.with_name(match[1]) / 'name')}/{name}"
+        name = read_name(folder / "name")
+        if name.startswith("package") or name == "dram":
+            metric = ENERGY  # DRAM is listed under its package, but is measured apart from it
+        elif name.startswith("psys"):
+            metric = PLATFORM_ENERGY
+        elif name and folder.name.count(":") > 1:
+            metric = PART_ENERGY
         else:
-            metric = PLATFORM_ENERGY if name.startswith("psys") else ENERGY
-        domains.append(Domain(folder, name or folder.name, metric))
-    return domains
+            continue  # nothing says what it overlaps
+        if match := re.fullmatch(r"(intel-rapl:\w+):\w+", folder.name):
+            name = f"{read_name(folder.with_name(match[1]) / 'name')}/{name}"
+        folders.append(folder)
+        names.append(name)
+        metrics.append(metric)
+    return list(map(Domain, folders, numbered(names), metrics))
 
 
 class Rapl:
@@ -105,16 +116,19 @@ class Rapl:
             except (OSError, ValueError):
                 watts = None
             else:
-                points.append(Point(domain.metric, (domain.name,), domain.joules))
+                if domain.joules:  # a counter that stands measures nothing, as in a VM
+                    points.append(Point(domain.metric, (domain.name,), domain.joules))
             if domain.metric is ENERGY:
                 parts.append(watts)
         self._read_at = self._clock()
         if since is None or not parts or None in parts:
-            return HostReading(points)  # the sum of some packages would be a wrong number
+            # The sum of some packages would be a wrong number.
+            return HostReading(points, missing={"power_consumption": _INCOMPLETE})
         total = sum(filter(None, parts))
-        if not 0 < total <= _MAX_DOMAIN_WATTS * len(parts):  # a VM can have counters that stand
+        if not 0 < total <= _MAX_DOMAIN_WATTS * len(parts):
             return HostReading(points, missing={"power_consumption": "RAPL gives no usable power"})
         # The mean belongs to the time before this read.
-        trace = Trace([round(since * 1e6), round(self._read_at * 1e6)], [total, math.nan])
+        times_us = round(since * 1e6), round(self._read_at * 1e6)
+        trace = Trace(times_us, (total, math.nan), longest_hold_seconds(TICK_SECONDS))
         points.append(Point(POWER, (), total))
         return HostReading(points, {"power_consumption": total}, traces={POWER_SAMPLES: trace})

@@ -1,4 +1,4 @@
-"""Runs blocking jobs on one thread, and adds a thread whenever a job holds up the others."""
+"""Runs blocking jobs on one thread, and adds threads while jobs are kept waiting."""
 
 import asyncio
 import threading
@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 PATIENCE_SECONDS = 0.02
-MAX_THREADS = 64
 
 
 class Outcome(NamedTuple):
@@ -18,14 +17,16 @@ class Outcome(NamedTuple):
 
 
 class Runner:
-    """Its threads are daemons: a read that hangs in the kernel must not hold up the exit."""
+    """Its threads are daemons: a read that hangs in the kernel must not hold up the exit.
+
+    They have no cap, since enough hung jobs would then stop all others. The caller caps the jobs.
+    """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[tuple[Callable[[], Any], Callable[[Outcome], None]]] = deque()
         self._finished: deque[tuple[Callable[[Outcome], None], Outcome]] = deque()
-        self._threads: list[threading.Thread] = []
-        self._taken_at = 0.0
+        self._closed = False
         self._timer: asyncio.TimerHandle | None = None
 
     def submit(self, job: Callable[[], Any], then: Callable[[Outcome], None]) -> None:
@@ -35,29 +36,27 @@ class Runner:
     def start(self) -> None:
         """Begin on what was submitted."""
         if self._waiting and self._timer is None:
-            self._taken_at = 0.0
-            self._watch()
+            self._watch(1)
 
     def close(self) -> None:
         self._waiting.clear()
+        self._closed = True
         if self._timer is not None:
             self._timer.cancel()
 
-    def _watch(self) -> None:
+    def _watch(self, n_threads: int) -> None:
         self._timer = None
-        busy = bool(self._waiting)
-        if busy and time.monotonic() - self._taken_at >= PATIENCE_SECONDS:
-            self._threads = [thread for thread in self._threads if thread.is_alive()]
-            if len(self._threads) < MAX_THREADS:
-                thread = threading.Thread(target=self._work, name="accelscope-host", daemon=True)
-                thread.start()
-                self._threads.append(thread)
-        if busy:
-            self._timer = self._loop.call_later(PATIENCE_SECONDS, self._watch)
-        self._deliver()
+        if self._waiting:
+            n_threads = min(n_threads, len(self._waiting))
+            # Doubling gets past a hundred hung files in seven steps.
+            self._timer = self._loop.call_later(PATIENCE_SECONDS, self._watch, 2 * n_threads)
+            with suppress(RuntimeError):  # at the process's limit of threads: try again then
+                for _ in range(n_threads):
+                    threading.Thread(target=self._work, name="accelscope-host", daemon=True).start()
+        self._loop.call_soon(self._deliver)
 
     def _deliver(self) -> None:
-        while self._finished:
+        while self._finished and not self._closed:
             then, outcome = self._finished.popleft()
             then(outcome)
 
@@ -67,7 +66,7 @@ class Runner:
                 job, then = self._waiting.popleft()
             except IndexError:
                 break
-            self._taken_at = start = time.monotonic()
+            start = time.monotonic()
             try:
                 value = job()
             except Exception as error:  # noqa: BLE001 - a worker's boundary

@@ -1,15 +1,18 @@
 """Temperatures, fans and power meters in hwmon, and thermal zones. Each file is its own probe."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatch
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from accelscope.model.metrics import Labels, Metric, Point, gauge
 from accelscope.model.readings import HostReading
-from accelscope.sources.host.chips import Chip, find_chips, numbered
-from accelscope.sources.host.probe import Probe, read_int, read_optional
+from accelscope.sources.host.chips import Chip, find_chips
+from accelscope.sources.host.names import hardware_order, numbered
+from accelscope.sources.host.probe import Probe, as_label, read_int, read_name
 
 _SENSOR = ("chip", "sensor")
 TEMPERATURE = gauge("host_sensor_temperature_celsius", "An hwmon temperature.", *_SENSOR)
@@ -23,6 +26,8 @@ ZONE = gauge("host_thermal_zone_temperature_celsius", "A thermal zone's temperat
 DRIVE_PERIOD_SECONDS = 60.0
 _DRIVES = ("nvme", "drivetemp")
 
+_SENSOR_FILE = re.compile(r"((?:temp|fan)[0-9]+)_input|(power[0-9]+)_(?:input|average)")
+_AMD_CPUS = ("k10temp", "zenpower")
 _CPU_ZONES = ("x86_pkg_temp", "cpu-thermal", "cpu_thermal")
 
 
@@ -42,35 +47,50 @@ _QUANTITIES = {
 
 class Sensor(NamedTuple):
     path: Path
+    folder_inode: int
     quantity: Quantity
     labels: Labels
     is_cpu_package: bool
-    info: tuple[Point, ...] = ()
+    info: Callable[[], tuple[Point, ...]] = tuple
     fault: Path | None = None
 
     def read(self) -> HostReading:
+        if self.path.parent.stat().st_ino != self.folder_inode:
+            raise ValueError("its number has gone to another device")
         if self.fault is not None and read_int(self.fault):
             raise ValueError("the sensor reports a fault")
         value = read_int(self.path) / self.quantity.divisor
         if not self.quantity.low <= value <= self.quantity.high:
-            raise ValueError("impossible reading")
-        points = (Point(self.quantity.metric, self.labels, value), *self.info)
+            raise ValueError(f"{value:g} is not a possible reading")
+        points = (Point(self.quantity.metric, self.labels, value), *self.info())
         return HostReading(points, {"temperature": value} if self.is_cpu_package else {})
 
 
-def discover(sysfs: Path, period_seconds: float, exclude: tuple[str, ...]) -> Iterator[Probe]:
-    def wanted(*names: str) -> bool:
-        return not any(fnmatch(name, pattern) for name in names for pattern in exclude)
-
+def discover_hwmon(sysfs: Path, period_seconds: float, exclude: tuple[str, ...]) -> Iterator[Probe]:
     for chip in find_chips(sysfs):
-        if wanted(chip.name, chip.driver):
+        if _wanted(exclude, chip.name, chip.driver):
             period = max(period_seconds, DRIVE_PERIOD_SECONDS if chip.driver in _DRIVES else 0)
-            for sensor in _hwmon_sensors(chip):
-                if wanted(name := "/".join(sensor.labels)):
-                    yield Probe(f"hwmon/{name}", sensor.read, period, disturbs=True)
-    for sensor in _zones(sysfs):
-        if wanted(*sensor.labels):
-            yield Probe(f"thermal/{sensor.labels[0]}", sensor.read, period_seconds, disturbs=True)
+            with suppress(OSError):  # the chip has just gone
+                for sensor in _hwmon_sensors(chip):
+                    if _wanted(exclude, name := "/".join(sensor.labels)):
+                        yield Probe(f"hwmon/{name}", sensor.read, period, disturbs=True)
+
+
+def discover_zones(sysfs: Path, period_seconds: float, exclude: tuple[str, ...]) -> Iterator[Probe]:
+    """Named by type, because a zone's number depends on the order in which drivers load."""
+    folders = sorted(sysfs.glob("class/thermal/thermal_zone*"), key=hardware_order)
+    kinds = [read_name(folder / "type") or as_label(folder.name) for folder in folders]
+    quantity = _QUANTITIES["temp"]._replace(metric=ZONE)
+    for folder, kind, name in zip(folders, kinds, numbered(kinds), strict=True):
+        if _wanted(exclude, kind, name):
+            with suppress(OSError):  # the zone has just gone
+                is_cpu = kind.lower() in _CPU_ZONES
+                sensor = Sensor(folder / "temp", folder.stat().st_ino, quantity, (name,), is_cpu)
+                yield Probe(f"thermal/{name}", sensor.read, period_seconds, disturbs=True)
+
+
+def _wanted(exclude: tuple[str, ...], *names: str) -> bool:
+    return not any(fnmatch(name, pattern) for name in names for pattern in exclude)
 
 
 def _hwmon_sensors(chip: Chip) -> Iterator[Sensor]:
@@ -78,34 +98,36 @@ def _hwmon_sensors(chip: Chip) -> Iterator[Sensor]:
     for suffix in ("input", "average"):  # some power meters have only an average
         for folder in chip.folders:
             for path in sorted(folder.glob(f"*_{suffix}")):
-                if match := re.fullmatch(r"((?:temp|fan)\d+)_input|(power\d+)_\w+", path.name):
+                if match := _SENSOR_FILE.fullmatch(path.name):
                     files.setdefault(match[1] or match[2], path)
-    labels = {name: read_optional(path.with_name(f"{name}_label")) for name, path in files.items()}
+    label_files = {name: path.with_name(f"{name}_label") for name, path in files.items()}
+    packages = _cpu_packages(chip.driver, label_files)
     for name, path in files.items():
-        label, fault = labels[name], path.with_name(f"{name}_fault")
+        fault = path.with_name(f"{name}_fault")
         yield Sensor(
             path,
+            path.parent.stat().st_ino,
             _QUANTITIES[name.rstrip("0123456789")],
             (chip.name, name),
-            name.startswith("temp") and _is_cpu_package(chip.driver, label, set(labels.values())),
-            (Point(INFO, (chip.name, name, chip.driver, label), 1),) if label else (),
+            name in packages,
+            # Read with the sensor: a driver may ask its device for a label, and hang.
+            cache(partial(_info, (chip.name, name, chip.driver), label_files[name])),
             fault if fault.exists() else None,
         )
 
 
-def _is_cpu_package(driver: str, label: str, all_labels: set[str]) -> bool:
+def _info(labels: Labels, label_file: Path) -> tuple[Point, ...]:
+    label = read_name(label_file)
+    return (Point(INFO, (*labels, label), 1),) if label else ()
+
+
+def _cpu_packages(driver: str, label_files: dict[str, Path]) -> list[str]:
+    """The sensors that stand for a whole CPU package."""
+    if driver not in ("coretemp", *_AMD_CPUS):
+        return []
+    labels = {name: read_name(path) for name, path in label_files.items() if "temp" in name}
     if driver == "coretemp":
-        return label.startswith(("Package id", "Physical id"))
+        return [name for name in labels if labels[name].startswith(("Package id", "Physical id"))]
     # Where AMD gives Tdie, Tctl is that plus an offset for the fans.
-    return driver in ("k10temp", "zenpower") and (
-        label == "Tdie" or (label in ("Tctl", "") and "Tdie" not in all_labels)
-    )
-
-
-def _zones(sysfs: Path) -> Iterator[Sensor]:
-    """Named by type, because a zone's number depends on the order in which drivers load."""
-    folders = sorted(sysfs.glob("class/thermal/thermal_zone*"), key=lambda f: (len(f.name), f.name))
-    kinds = [read_optional(folder / "type") or folder.name for folder in folders]
-    quantity = _QUANTITIES["temp"]._replace(metric=ZONE)
-    for folder, kind, name in zip(folders, kinds, numbered(kinds), strict=True):
-        yield Sensor(folder / "temp", quantity, (name,), kind.lower() in _CPU_ZONES)
+    wanted = ("Tdie",) if "Tdie" in labels.values() else ("Tctl", "")
+    return [name for name in labels if labels[name] in wanted]

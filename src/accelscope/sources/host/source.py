@@ -1,37 +1,37 @@
-"""Finds the host's probes, runs each when it is due, and says when one stops answering."""
+"""Runs each of the host's probes when it is due, and says when one stops answering."""
 
 import asyncio
 import logging
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
-import psutil
-
-from accelscope.config.schema import Config, Paths
+from accelscope.config.schema import Config
 from accelscope.model import agent_metrics
 from accelscope.model.metrics import Point, gauge
 from accelscope.model.readings import SILENCE_SECONDS, TICK_SECONDS, HostReading, Sink
 from accelscope.sources.base import ticks
-from accelscope.sources.host import counters, infiniband, pressure, rapl, sensors
+from accelscope.sources.host.discovery import Finder, finders
 from accelscope.sources.host.probe import Probe
 from accelscope.sources.host.runner import Outcome, Runner
+from accelscope.sources.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
 FAILING = gauge("host_probes_failing", "Host sensors and counters that hang or cannot be read.")
 
+MAX_PROBES = 1024  # of each kind
+
 _DISCOVERY_SECONDS = 60.0
-_ROUND_SECONDS = 0.5  # how long a poll waits for its slowest probe
 _SLOW_SECONDS = 0.05  # a probe that took this long is not waited for again
 _MAX_DUTY = 0.01  # of a probe that disturbs a device
 _MAX_STRETCH_SECONDS = 60.0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Slot:
     probe: Probe
     due: float = -math.inf
@@ -39,99 +39,108 @@ class _Slot:
     seconds: float = 0.0
     problem: str | None = None
 
+    @property
+    def name(self) -> str:
+        return self.probe.name
+
+
+@dataclass(slots=True, eq=False)
+class _Kind:
+    name: str
+    find: Finder
+    due: float = -math.inf
+    started: float | None = None  # while it is being listed
+    problem: str | None = None
+    slots: dict[str, _Slot] = field(default_factory=dict)
+
 
 class HostSource:
     name = "host"
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._sysfs = Path(config.path.sysfs)
-        self._cpu = counters.Cpu()
-        self._rapl: rapl.Rapl | None = None
-        self._slots: dict[str, _Slot] = {}
-        self._discovery_due = -math.inf
-        self._awaited: set[str] = set()
+    def __init__(self, config: Config, discovery_seconds: float = _DISCOVERY_SECONDS) -> None:
+        schedule = Schedule(min(config.interval, config.host.sensor_interval))
+        self._period_seconds = schedule.period_seconds
+        self._discovery_seconds = discovery_seconds
+        self._kinds = [_Kind(name, find) for name, find in finders(config).items()]
+        self._awaited: set[_Slot | _Kind] = set()
         self._round_over = asyncio.Event()
 
     async def run(self, sink: Sink) -> None:
         runner = Runner()
+        patience = TICK_SECONDS  # longer at first, since a snapshot shows only that round
         try:
-            async for _ in ticks(min(self._config.interval, self._config.host.sensor_interval)):
+            async for _ in ticks(self._period_seconds):
                 start = time.monotonic()
-                if start >= self._discovery_due:
-                    self._discovery_due = math.inf
-                    self._awaited = {"discovery"}
-                    runner.submit(lambda: list(self._discover()), self._adopt)
-                    await self._finish_round(runner)
-                if self._submit_due(runner, sink):
-                    await self._finish_round(runner)
+                self._awaited.clear()
+                self._round_over.clear()
+                self._submit_due(runner, sink)
+                for kind in self._kinds:
+                    if kind.started is None and start >= kind.due:
+                        kind.started = start
+                        self._awaited.add(kind)
+                        runner.submit(
+                            partial(_list, kind), partial(self._adopt, runner, sink, kind)
+                        )
+                runner.start()
+                if self._awaited:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(patience):
+                            await self._round_over.wait()
                     seconds = time.monotonic() - start
                     sink.observe(agent_metrics.POLL_DURATION, (self.name,), (seconds,))
+                patience = self._period_seconds / 2
                 self._report(sink)
         finally:
             runner.close()
 
-    async def _finish_round(self, runner: Runner) -> None:
-        self._round_over.clear()
-        runner.start()
-        if not self._awaited:
-            return
-        timer = asyncio.get_running_loop().call_later(_ROUND_SECONDS, self._round_over.set)
-        await self._round_over.wait()
-        timer.cancel()
+    def _slots(self) -> Iterator[_Slot]:
+        for kind in self._kinds:
+            yield from kind.slots.values()
 
-    def _done(self, name: str) -> None:
-        self._awaited.discard(name)
+    def _done(self, job: _Slot | _Kind) -> None:
+        self._awaited.discard(job)
         if not self._awaited:
             self._round_over.set()
 
-    def _discover(self) -> Iterator[Probe]:
-        config, interval = self._config, self._config.interval
-        if config.path.procfs in (psutil.PROCFS_PATH, Paths().procfs):
-            yield Probe("cpu", self._cpu, interval)
-            yield Probe("memory", counters.memory, interval)
-            yield Probe("load", counters.load, interval)
-            disks = counters.physical_disks(self._sysfs)
-            yield Probe("disks", partial(counters.disks, disks), interval)
-            excluded = config.host.exclude_interfaces
-            yield Probe("network", partial(counters.network, excluded), interval)
-        else:
-            yield Probe("psutil", _refuse_other_procfs, interval)
-        yield from pressure.discover(Path(config.path.procfs), interval)
-        if self._rapl is None and (domains := rapl.find_domains(self._sysfs)):
-            self._rapl = rapl.Rapl(domains)
-        if self._rapl is not None:
-            yield Probe("rapl", self._rapl, 0)  # on every tick, for its histogram
-        yield from infiniband.discover(self._sysfs, interval)
-        host = config.host
-        yield from sensors.discover(self._sysfs, host.sensor_interval, host.exclude_sensors)
-
-    def _adopt(self, outcome: Outcome) -> None:
-        self._discovery_due = time.monotonic() + _DISCOVERY_SECONDS
-        self._done("discovery")
+    def _adopt(self, runner: Runner, sink: Sink, kind: _Kind, outcome: Outcome) -> None:
+        kind.started, kind.due = None, time.monotonic() + self._discovery_seconds
         if isinstance(outcome.value, Exception):
-            log.warning("Cannot list the host's sensors: %s", outcome.value)
-            return
-        known, self._slots = self._slots, {}
-        for probe in outcome.value:
-            slot = self._slots[probe.name] = known.get(probe.name) or _Slot(probe)
-            slot.probe = probe
+            _set_problem(kind, f"cannot be listed: {outcome.value}")
+        else:
+            excess = f"only the first {MAX_PROBES} of {len(outcome.value)} are read"
+            _set_problem(kind, excess if len(outcome.value) > MAX_PROBES else None)
+            found = {probe.name: probe for probe in outcome.value[:MAX_PROBES]}
+            for name, slot in list(kind.slots.items()):
+                # One that hangs is kept, or it would take another thread each time it came back.
+                if name not in found and slot.started is None:
+                    del kind.slots[name]
+                    sink.put_host(name, HostReading(), 0)
+            for name, probe in found.items():
+                kind.slots.setdefault(name, _Slot(probe)).probe = probe
+            self._submit(runner, sink, [s for s in kind.slots.values() if s.due == -math.inf])
+            runner.start()
+        self._done(kind)
 
-    def _submit_due(self, runner: Runner, sink: Sink) -> bool:
+    def _submit_due(self, runner: Runner, sink: Sink) -> None:
         now = time.monotonic()
-        due = [s for s in self._slots.values() if s.started is None and now >= s.due]
-        for slot in sorted(due, key=lambda slot: slot.seconds):  # the slow ones go last
-            slot.started = now
-            runner.submit(slot.probe.read, partial(self._deliver, sink, slot))
-        self._awaited = {slot.probe.name for slot in due if slot.seconds < _SLOW_SECONDS}
-        return bool(due)
+        self._submit(runner, sink, [slot for slot in self._slots() if now >= slot.due])
+
+    def _submit(self, runner: Runner, sink: Sink, slots: list[_Slot]) -> None:
+        # Those that may be slow go last.
+        for slot in sorted(slots, key=lambda slot: (slot.probe.disturbs, slot.seconds)):
+            if slot.started is None:
+                slot.started = time.monotonic()
+                runner.submit(slot.probe.read, partial(self._deliver, sink, slot))
+                if slot.seconds < _SLOW_SECONDS:
+                    self._awaited.add(slot)
 
     def _deliver(self, sink: Sink, slot: _Slot, outcome: Outcome) -> None:
         probe, reading, period = slot.probe, outcome.value, slot.probe.period_seconds
         if probe.disturbs:
-            period = max(period, min(outcome.seconds / _MAX_DUTY, _MAX_STRETCH_SECONDS))
+            usual_seconds = min(outcome.seconds, slot.seconds)  # one slow read may be our own stall
+            period = max(period, min(usual_seconds / _MAX_DUTY, _MAX_STRETCH_SECONDS))
         assert slot.started is not None
-        slot.due = slot.started + period - min(period, TICK_SECONDS) / 2  # the nearest tick
+        slot.due = slot.started + period - self._period_seconds / 2  # the nearest tick
         slot.started, slot.seconds = None, outcome.seconds
         if isinstance(reading, Exception):
             _set_problem(slot, str(reading))
@@ -139,26 +148,28 @@ class HostSource:
         else:
             _set_problem(slot, next(iter(reading.missing.values()), None))
         sink.put_host(probe.name, reading, period)
-        self._done(probe.name)
+        self._done(slot)
 
     def _report(self, sink: Sink) -> None:
         now = time.monotonic()
-        for slot in self._slots.values():
-            if slot.started is not None and now - slot.started > SILENCE_SECONDS:
-                _set_problem(slot, "the read hangs")
-        failing = sum(slot.problem is not None for slot in self._slots.values())
+        slots = list(self._slots())
+        jobs: list[_Slot | _Kind] = [*slots, *self._kinds]
+        for job in jobs:
+            if job.started is not None and now - job.started > SILENCE_SECONDS:
+                _set_problem(job, "the read hangs")
+        failing = sum(job.problem is not None for job in jobs)
         sink.put_host("failing", HostReading([Point(FAILING, (), failing)]), TICK_SECONDS)
-        works = failing < len(self._slots)
+        works = any(slot.problem is None for slot in slots)
         sink.source_status(self.name, None if works else "nothing on the host can be read")
 
 
-def _set_problem(slot: _Slot, problem: str | None) -> None:
-    if problem is not None and slot.problem is None:
-        log.info("Host probe %s is left out: %s", slot.probe.name, problem)
-    elif problem is None and slot.problem is not None:
-        log.info("Host probe %s answers again", slot.probe.name)
-    slot.problem = problem
+def _list(kind: _Kind) -> list[Probe]:
+    return list(kind.find())
 
 
-def _refuse_other_procfs() -> HostReading:
-    raise ValueError("psutil's root is process-wide: set psutil.PROCFS_PATH to path.procfs")
+def _set_problem(job: _Slot | _Kind, problem: str | None) -> None:
+    if problem is not None and job.problem is None:
+        log.info("Host probe %s: %s", job.name, problem)
+    elif problem is None and job.problem is not None:
+        log.info("Host probe %s answers again", job.name)
+    job.problem = problem
