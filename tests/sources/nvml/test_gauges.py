@@ -32,11 +32,7 @@ FAULTS = {  # a function or a value, its error, and the gauges that this costs
         pynvml.NVML_ERROR_NO_PERMISSION,
         {"utilization_ratio", "memory_busy_ratio"},
     ),
-    "unknown error": (
-        "nvmlDeviceGetTemperatureV",
-        pynvml.NVML_ERROR_UNKNOWN,
-        {"temperature_celsius"},
-    ),
+    "unknown error": ("temperature", pynvml.NVML_ERROR_UNKNOWN, {"temperature_celsius"}),
     "one field": ("memory_temperature", pynvml.NVML_ERROR_TIMEOUT, {"memory_temperature_celsius"}),
     "one GPM metric": ("gpm_tensor", pynvml.NVML_ERROR_NOT_SUPPORTED, {"tensor_utilization_ratio"}),
     "GPM sample": (
