@@ -35,6 +35,7 @@ def test_a_port_in_use_is_one_line():
         (["--interval=soon"], "such as 1s or 500ms"),
         (["--demo", "--replay=x.csv"], "choose one"),
         (["--replay=no-such.csv"], "No such file"),
+        (["--web.listen-address="], "nothing would be served"),
         (["--path.sysfs=/no/such"], "not a directory"),
     ],
 )

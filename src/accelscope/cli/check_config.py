@@ -1,11 +1,10 @@
 """`accelscope check-config`."""
 
-from pathlib import Path
-
 import click
 
 from accelscope.cli.options import file_option, load_config
 from accelscope.cli.terminal import printable
+from accelscope.model.selection import DeviceSelection
 
 
 @click.command("check-config")
@@ -17,13 +16,9 @@ def check_config(file: str | None, config_file: str | None, show: bool) -> None:
     path = file or config_file
     config = load_config({"config_file": path})
     if config.replay.file:
-        from accelscope.sources.smilog.stretches import Log
+        from accelscope.sources.smilog.replay import ReplaySource
 
-        log = Log(Path(config.replay.file))
-        try:
-            next(iter(log))
-        finally:
-            log.close()
+        ReplaySource(config.replay, DeviceSelection())  # reads the start of the log
     if show:
         from accelscope.config.dump import dump
 

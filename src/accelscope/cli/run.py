@@ -9,6 +9,7 @@ import click
 from accelscope.cli.logs import set_up_logging
 from accelscope.cli.options import RUN_FLAGS, config_options, load_config, use_paths
 from accelscope.config.schema import Config
+from accelscope.model.errors import ConfigError
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -23,6 +24,8 @@ def run(**given: Any) -> None:
     for number in _STOP_SIGNALS:  # until the loop takes over, there is nothing to clean up
         signal.signal(number, lambda *_: sys.exit(0))
     config = load_config(given)
+    if config.web.listen_address is None:
+        raise ConfigError("web.listen_address is empty, so nothing would be served")
     use_paths(config.path)
     set_up_logging(config.log)
     _serve(config)
