@@ -1,7 +1,7 @@
 """What the kernel asks of a back end, and what back ends share."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 from accelscope.histogram.plan import Plan
 
 Lengths = NDArray[np.int64] | None
+Ranges = tuple[NDArray[np.float64], NDArray[np.float64]]
+
+_DLPACK_CUDA = (2, 13)  # device memory, and managed memory
 
 
 class Totals(NamedTuple):
-    """What a back end adds to."""
+    """What a back end finds. The fields are those of HistogramResult."""
 
     counts: NDArray[np.int64]
     sums: NDArray[np.float64]
@@ -29,6 +32,8 @@ class Totals(NamedTuple):
 
 class Backend(Protocol):
     name: str
+    saturating_samples: int
+    """How many samples keep it fully busy, so that its time for more can be extrapolated."""
 
     def adopt(self, samples: Any) -> Any:
         """The samples as an array that `add` reads, with no copy where that is possible."""
@@ -36,14 +41,31 @@ class Backend(Protocol):
     def add(self, plan: Plan, samples: Any, lengths: Lengths, totals: Totals) -> None:
         """Bin `samples[n_features, n]` into `totals`."""
 
-    def finite_range(self, row: Any) -> tuple[float, float]:
-        """The least and greatest finite value, or (inf, -inf) where there is none."""
+    def finite_ranges(self, samples: Any, lengths: Lengths) -> Ranges:
+        """Each row's least and greatest finite value, or inf and -inf where it has none."""
 
     def scratch_bytes(self, n_features: int, n_bins: int, n_samples: int) -> int:
         """What `add` allocates for float64 samples of this shape."""
 
 
-TILE = 1 << 14  # samples; a tile and its two scratch arrays fit in the L2 cache
+def is_on_gpu(samples: Any) -> bool:
+    if hasattr(samples, "__dlpack_device__"):
+        return samples.__dlpack_device__()[0] in _DLPACK_CUDA
+    return hasattr(samples, "__cuda_array_interface__")
+
+
+def as_host_array(samples: Any) -> NDArray[Any]:
+    if hasattr(samples, "filled"):  # a masked array: asarray would unmask it
+        samples = samples.astype(np.float64, casting="safe").filled(np.nan)
+    try:
+        return np.asarray(samples)
+    except ValueError as error:
+        raise ValueError(
+            "expected samples with rows of equal length; pad ragged rows and pass `lengths`"
+        ) from error
+
+
+TILE = 1 << 16  # samples: below this, NumPy's cost for each call shows; above, little is gained
 
 
 def tiles(
@@ -56,31 +78,39 @@ def tiles(
         rows = slice(top, top + step)
         end = width if lengths is None else int(lengths[rows].max())
         for left in range(0, end, TILE):
-            values = samples[rows, left : min(left + TILE, end)].astype(np.float64, copy=False)
+            values = samples[rows, left : min(left + TILE, end)]
+            if values.dtype != np.float64:
+                with np.errstate(invalid="ignore"):  # a signalling NaN is dropped like any other
+                    values = values.astype(np.float64)
             yield rows, values, None if lengths is None else lengths[rows] - left
+
+
+def within_lengths(
+    tile: NDArray[np.float64], lengths: Lengths
+) -> NDArray[np.bool_] | Literal[True]:
+    """Which of a tile's values are samples, and not a ragged row's padding."""
+    if lengths is None or lengths.min() >= tile.shape[1]:
+        return True
+    return np.arange(tile.shape[1]) < lengths[:, np.newaxis]
 
 
 class HostBackend:
     """The part that is the same for all back ends that read host memory."""
 
-    def adopt(self, samples: Any) -> NDArray[Any]:
-        if type(samples) is np.ndarray:
-            return samples
-        if hasattr(samples, "filled"):  # a masked array: asarray would unmask it
-            samples = samples.astype(np.float64).filled(np.nan)
-        try:
-            return np.asarray(samples)
-        except ValueError as error:
-            raise ValueError(
-                "expected samples with rows of equal length; pad ragged rows and pass `lengths`"
-            ) from error
+    saturating_samples = 1 << 20
 
-    def finite_range(self, row: NDArray[Any]) -> tuple[float, float]:
-        low, high = np.inf, -np.inf
-        for _, values, _ in tiles(row[np.newaxis], None):
-            least, greatest = values.min(), values.max()
-            if not (np.isfinite(least) and np.isfinite(greatest)):
-                finite = values[np.isfinite(values)]
-                least, greatest = finite.min(initial=np.inf), finite.max(initial=-np.inf)
-            low, high = min(low, float(least)), max(high, float(greatest))
-        return low, high
+    def adopt(self, samples: Any) -> NDArray[Any]:
+        return samples if type(samples) is np.ndarray else as_host_array(samples)
+
+    def finite_ranges(self, samples: NDArray[Any], lengths: Lengths) -> Ranges:
+        lows, highs = np.full(len(samples), np.inf), np.full(len(samples), -np.inf)
+        for rows, values, tile_lengths in tiles(samples, lengths):
+            least, greatest = values.min(axis=1), values.max(axis=1)
+            given = within_lengths(values, tile_lengths)
+            if given is not True or not (np.isfinite(least) & np.isfinite(greatest)).all():
+                kept = given & np.isfinite(values)
+                least = values.min(axis=1, where=kept, initial=np.inf)
+                greatest = values.max(axis=1, where=kept, initial=-np.inf)
+            np.minimum(lows[rows], least, out=lows[rows])
+            np.maximum(highs[rows], greatest, out=highs[rows])
+        return lows, highs

@@ -11,6 +11,8 @@ from accelscope.histogram.backend import HostBackend, Lengths, Totals, tiles
 from accelscope.histogram.plan import Plan
 
 SAMPLES_PER_THREAD = 1 << 20  # about five times the cost of starting the thread
+_TWO_THREADS = 2 * SAMPLES_PER_THREAD
+_THREAD_OBJECT_BYTES = 8192  # a Thread, its Future and their locks, by tracemalloc
 
 _READ_IN_PLACE = (np.dtype(np.float64), np.dtype(np.float32))
 
@@ -20,12 +22,18 @@ class CBackend(HostBackend):
 
     def __init__(self, max_threads: int) -> None:
         self._max_threads = max_threads
+        self.saturating_samples = max_threads * 2 * SAMPLES_PER_THREAD
 
     def add(self, plan: Plan, samples: NDArray[Any], lengths: Lengths, totals: Totals) -> None:
-        threads = self._threads(samples.size)
-        if threads == 1:
+        if samples.size < _TWO_THREADS or self._max_threads == 1:
             _add(plan, samples, lengths, totals)
-            return
+        else:
+            self._add_in_threads(plan, samples, lengths, totals)
+
+    def _add_in_threads(
+        self, plan: Plan, samples: NDArray[Any], lengths: Lengths, totals: Totals
+    ) -> None:
+        threads = self._threads(samples.size)
         n_rows, width = samples.shape
 
         def add_columns(part: int) -> Totals:
@@ -52,12 +60,11 @@ class CBackend(HostBackend):
         threads = self._threads(n_features * n_samples)
         private = threads > 1 and not _splits_by_row(n_features, threads)
         own_totals = 8 * n_features * (n_bins + 2) if private else 0
-        return threads * (_binning.scratch_bytes(n_bins, n_samples) + own_totals)
+        objects = _THREAD_OBJECT_BYTES if threads > 1 else 0
+        return threads * (_binning.scratch_bytes(n_bins, n_samples) + own_totals + objects)
 
     def _threads(self, size: int) -> int:
-        if size < 2 * SAMPLES_PER_THREAD:
-            return 1
-        return min(self._max_threads, size // SAMPLES_PER_THREAD)
+        return max(1, min(self._max_threads, size // SAMPLES_PER_THREAD))
 
 
 def _splits_by_row(n_rows: int, threads: int) -> bool:

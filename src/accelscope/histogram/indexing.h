@@ -53,7 +53,8 @@ INDEXING u64 bin_of_key(const u64 *cells, i64 shift, u64 key) {
 INDEXING u64 bin_by_search(const double *edges, i64 n_edges, double value) {
     i64 first = 0;
     if (n_edges == 0) return 0;
-    for (i64 n = n_edges; n > 1; n -= n / 2) first += (edges[first + n / 2 - 1] < value) * (n / 2);
+    for (i64 n = n_edges; n > 1; n -= n >> 1)
+        first += (n >> 1) & -(i64)(edges[first + (n >> 1) - 1] < value);
     return (u64)(first + (edges[first] < value));
 }
 

@@ -1,25 +1,30 @@
-"""HistogramKernel: checks its arguments, plans once, and hands the samples to a back end."""
+"""HistogramKernel: plans once, and hands each call's samples to a back end."""
 
-import math
-import operator
+import copy
 import os
 from dataclasses import dataclass
+from functools import cached_property
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from accelscope.histogram.backend import Backend, Lengths, Totals
+from accelscope.histogram.arguments import checked_edges, checked_lengths, checked_rows, whole
+from accelscope.histogram.backend import Backend, Ranges, Totals, is_on_gpu
 from accelscope.histogram.numpy_backend import NumpyBackend
 from accelscope.histogram.plan import Plan, make_plan
 
-BACKENDS = ("auto", "c", "numpy")
+BACKENDS = ("auto", "c", "numpy", "cuda")
 
 _DEFAULT_MAX_THREADS = 8  # past this, memory bandwidth is the limit
 _TABLE_PAYS_AFTER = 4096  # samples; for fewer, bisection is over before a table is built
+_CALIBRATION_SECONDS = 0.02
+
+Planned = tuple[Plan, NDArray[np.float64]]  # and its edges as a result shows them
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class HistogramResult:
     """What one `execute` found."""
 
@@ -39,6 +44,7 @@ class HistogramKernel:
     `n_samples` is the row length that the estimates assume; `execute` takes any length.
     `edges` are the `n_bins - 1` ascending, upper-inclusive bounds, shared or one row a feature.
     Without them, each call divides each feature's finite range into equal widths.
+    `backend="auto"` is `c` where it was built, else `numpy`, and `cuda` for samples on a GPU.
     `threads` caps the threads that the `c` back end uses for a large input.
     A kernel keeps no state between calls, and threads may share it.
     """
@@ -53,53 +59,88 @@ class HistogramKernel:
         backend: str = "auto",
         threads: int | None = None,
     ) -> None:
-        self.n_features = _whole("n_features", n_features, 1)
-        self.n_bins = _whole("n_bins", n_bins, 1)
-        self.n_samples = _whole("n_samples", n_samples, 0)
+        self.n_features = whole("n_features", n_features, 1)
+        self.n_bins = whole("n_bins", n_bins, 1)
+        self.n_samples = whole("n_samples", n_samples, 0)
         if threads is None:
-            threads = min(os.cpu_count() or 1, _DEFAULT_MAX_THREADS)
-        self._backend = _load_backend(backend, _whole("threads", threads, 1))
-        self._fixed: tuple[Plan, NDArray[np.float64]] | None = None
+            threads = min(len(os.sched_getaffinity(0)), _DEFAULT_MAX_THREADS)
+        self._backend = _load_backend(backend, whole("threads", threads, 1))
+        self._follows_samples = backend == "auto"
+        self._fixed: Planned | None = None
         if edges is not None:
-            checked = _checked_edges(edges, self.n_features, self.n_bins)
+            checked = checked_edges(edges, self.n_features, self.n_bins)
             self._fixed = make_plan(np.atleast_2d(checked)), checked
 
     @property
     def backend(self) -> str:
-        """The name of the back end in use."""
+        """The back end's name. Under `auto`, that of the one for samples in host memory."""
         return self._backend.name
 
     def execute(self, samples: Any, lengths: ArrayLike | None = None) -> HistogramResult:
         """Bin `samples[n_features, n]`. With `lengths`, only the first `lengths[i]` of row `i`."""
         backend = self._backend
-        rows = self._checked_rows(backend.adopt(samples))
-        ends = None if lengths is None else _checked_lengths(lengths, *rows.shape)
-        plan, edges = self._fixed or self._plan_for(backend, rows, ends)
+        if type(samples) is not np.ndarray and self._follows_samples and is_on_gpu(samples):
+            backend = self._gpu_backend
+        rows = checked_rows(backend.adopt(samples), self.n_features)
+        ends = None if lengths is None else checked_lengths(lengths, *rows.shape)
+        plan, edges = self._fixed or self._plan(backend.finite_ranges(rows, ends), rows.shape[1])
         totals = Totals.zeros(self.n_features, self.n_bins)
         backend.add(plan, rows, ends, totals)
         return HistogramResult(*totals, edges)
 
-    def _checked_rows(self, samples: Any) -> Any:
-        if samples.dtype.kind not in "fiub":
-            raise TypeError(f"expected samples that are real numbers, got dtype {samples.dtype}")
-        if samples.ndim == 1 and self.n_features == 1:
-            return samples[np.newaxis]
-        if samples.ndim != 2 or len(samples) != self.n_features:
-            raise ValueError(
-                f"expected samples of shape ({self.n_features}, n), one row for each feature, "
-                f"got {samples.shape}"
-            )
-        return samples
+    def estimated_time_ms(self) -> float:
+        """One `execute` of `n_features` rows of `n_samples` float64, timed here on a part of that.
 
-    def _plan_for(
-        self, backend: Backend, rows: Any, lengths: Lengths
-    ) -> tuple[Plan, NDArray[np.float64]]:
-        edges = np.empty((self.n_features, self.n_bins - 1))
-        for i, row in enumerate(rows):
-            low, high = backend.finite_range(row if lengths is None else row[: lengths[i]])
-            edges[i] = _equal_widths(low, high, self.n_bins)
-        width = rows.shape[1]
+        Each call calibrates anew, for some tens of milliseconds.
+        """
+        budget = self._backend.saturating_samples
+        width = min(self.n_samples, budget)
+        part = resized(self, max(1, min(self.n_features, budget // max(width, self.n_bins))))
+        edges = self._typical_plan()[0].edges[0]
+        pattern = np.random.default_rng(0).choice(edges if len(edges) else np.zeros(1), 1 << 14)
+        samples = self._backend.adopt(np.resize(pattern, (part.n_features, width)))
+        seconds = _fastest_seconds(part, samples)
+        if width < self.n_samples:
+            fixed = min(seconds, _fastest_seconds(part, samples[:, :1]))
+            seconds = fixed + (seconds - fixed) * self.n_samples / width
+        return 1e3 * seconds * self.n_features / part.n_features
+
+    def memory_requirements_mb(self) -> float:
+        """The MiB of tables, results and scratch in such an `execute`. Samples are not copied."""
+        tables = self._typical_plan()[0].nbytes * (1 if self._fixed else self.n_features)
+        results = 8 * self.n_features * (self.n_bins + 2)
+        scratch = self._backend.scratch_bytes(self.n_features, self.n_bins, self.n_samples)
+        return (tables + results + scratch) / 2**20
+
+    @cached_property
+    def _gpu_backend(self) -> Backend:
+        return _load_backend("cuda", 1)
+
+    def _plan(self, ranges: Ranges, width: int) -> Planned:
+        edges = _equal_widths(*ranges, self.n_bins)
         return make_plan(edges, width if width >= _TABLE_PAYS_AFTER else 0), edges
+
+    def _typical_plan(self) -> Planned:
+        """With no edges given, that of one feature from 0 to 1."""
+        return self._fixed or self._plan((np.zeros(1), np.ones(1)), self.n_samples)
+
+
+def resized(kernel: HistogramKernel, n_features: int) -> HistogramKernel:
+    """The kernel for its first features or, where they share their edges, for any number."""
+    other = copy.copy(kernel)
+    other.n_features = n_features
+    if kernel._fixed is not None and kernel._fixed[1].ndim == 2:
+        other._fixed = kernel._fixed[0].rows(slice(n_features)), kernel._fixed[1][:n_features]
+    return other
+
+
+def _fastest_seconds(kernel: HistogramKernel, samples: Any) -> float:
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < 100 and sum(times[1:]) < _CALIBRATION_SECONDS):
+        start = perf_counter()
+        kernel.execute(samples)
+        times.append(perf_counter() - start)
+    return min(times)
 
 
 def _load_backend(name: str, threads: int) -> Backend:
@@ -107,6 +148,14 @@ def _load_backend(name: str, threads: int) -> Backend:
         raise ValueError(f"expected backend to be one of {', '.join(BACKENDS)}, got {name!r}")
     if name == "numpy":
         return NumpyBackend()
+    if name == "cuda":
+        try:
+            from accelscope.histogram.cuda_backend import CudaBackend
+        except ImportError as error:
+            raise ImportError(
+                "binning on a GPU needs CuPy: install accelscope with its [cuda] extra"
+            ) from error
+        return CudaBackend()
     try:
         from accelscope.histogram.c_backend import CBackend
     except ImportError as error:
@@ -119,59 +168,15 @@ def _load_backend(name: str, threads: int) -> Backend:
     return CBackend(threads)
 
 
-def _whole(name: str, value: int, least: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"expected {name} to be an integer, got {value!r}") from None
-    if number < least:
-        raise ValueError(f"expected {name} to be at least {least}, got {number}")
-    return number
-
-
-def _checked_edges(edges: ArrayLike, n_features: int, n_bins: int) -> NDArray[np.float64]:
-    shapes = (n_bins - 1,), (n_features, n_bins - 1)
-    expected = (
-        f"expected edges of shape {shapes[0]} or {shapes[1]}: the n_bins - 1 upper bounds, "
-        "since the last bin ends at +Inf"
-    )
-    try:
-        array = np.array(edges, np.float64, order="C")
-    except ValueError as error:
-        raise ValueError(expected) from error
-    if array.shape not in shapes:
-        raise ValueError(f"{expected}; got {array.shape}")
-    if not np.isfinite(array).all():
-        raise ValueError("expected finite edges; the last bin already ends at +Inf")
-    unsorted = array[..., 1:] <= array[..., :-1]
-    if unsorted.any():
-        first, then = array[..., :-1][unsorted][0], array[..., 1:][unsorted][0]
-        raise ValueError(f"expected strictly ascending edges, but {then} follows {first}")
-    array.flags.writeable = False
-    return array
-
-
-def _checked_lengths(lengths: ArrayLike, n_features: int, width: int) -> NDArray[np.int64]:
-    array = np.asarray(lengths)
-    if array.shape != (n_features,) or array.dtype.kind not in "iu":
-        raise ValueError(
-            f"expected lengths to be {n_features} integers, one for each feature, "
-            f"got shape {array.shape} of {array.dtype}"
-        )
-    if array.min() < 0 or array.max() > width:
-        raise ValueError(
-            f"expected lengths from 0 to {width}, the width of samples, "
-            f"got {array.min()} to {array.max()}"
-        )
-    return array.astype(np.int64)
-
-
-def _equal_widths(low: float, high: float, n_bins: int) -> NDArray[np.float64]:
-    """The inner edges of `n_bins` equal bins. An empty range, or a point, gets a width of 1."""
-    if low > high:
-        low, high = 0.0, 1.0
-    elif low == high:
-        low, high = low - 0.5, high + 0.5
-    scale = 1.0 if math.isfinite(2 * (high - low)) else 4.0  # the width itself can overflow
-    edges = np.linspace(low / scale, high / scale, n_bins + 1)[1:-1] * scale
-    return np.maximum.accumulate(edges)  # rounding can disorder a range a few floats wide
+def _equal_widths(
+    lows: NDArray[np.float64], highs: NDArray[np.float64], n_bins: int
+) -> NDArray[np.float64]:
+    """Each range's inner edges. An empty range, or a point, gets a width of 1."""
+    empty = lows > highs
+    lows, highs = np.where(empty, 0.5, lows), np.where(empty, 0.5, highs)
+    margin = np.where(lows == highs, 0.5, 0)
+    lows, highs = (lows - margin)[:, np.newaxis], (highs + margin)[:, np.newaxis]
+    scale = np.where(np.maximum(-lows, highs) > 1e307, 4.0, 1.0)  # the width itself can overflow
+    step = (highs / scale - lows / scale) / n_bins
+    edges = (np.arange(1, n_bins) * step + lows / scale) * scale  # as np.linspace rounds them
+    return np.minimum(edges, highs)

@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from accelscope.histogram.backend import TILE, HostBackend, Lengths, Totals, tiles
+from accelscope.histogram.backend import TILE, HostBackend, Lengths, Totals, tiles, within_lengths
 from accelscope.histogram.plan import SEARCH, Plan, Rule, keys_of
+
+_TABLE_PAYS_AFTER = 400  # samples: the lookup takes six calls into NumPy, and bisection one
 
 
 class NumpyBackend(HostBackend):
@@ -27,8 +29,7 @@ class NumpyBackend(HostBackend):
 
 def _bins(plan: Plan, values: NDArray[np.float64], scratch: NDArray[np.int64]) -> NDArray[np.int64]:
     """Each value's bin. A non-finite value gets some valid bin."""
-    rule = Rule(*plan.rules[0].tolist())
-    if rule.mode == SEARCH:
+    if values.size < _TABLE_PAYS_AFTER or (rule := Rule(*plan.rules[0].tolist())).mode == SEARCH:
         return np.searchsorted(plan.edges[0], values)
     bins, cells, addends = scratch[:, : values.size].reshape(3, *values.shape)
     keys, shift = keys_of(values, rule, bins), np.uint64(rule.shift)
@@ -48,10 +49,9 @@ def _count(
     if n_rows > 1:
         bins += np.arange(0, n_rows * n_bins, n_bins)[:, np.newaxis]
     tile_sums = values.sum(axis=1)
-    ragged = lengths is not None and lengths.min() < values.shape[1]
-    if ragged or not np.isfinite(tile_sums).all():
+    given = within_lengths(values, lengths)
+    if given is not True or not np.isfinite(tile_sums).all():
         finite = np.isfinite(values)
-        given = True if lengths is None else np.arange(values.shape[1]) < lengths[:, np.newaxis]
         dropped += (given & ~finite).sum(axis=1)
         kept = given & finite
         bins, tile_sums = bins[kept], values.sum(axis=1, where=kept)

@@ -1,0 +1,49 @@
+import os
+import sys
+from functools import partial
+
+import pytest
+
+import accelscope.histogram
+from accelscope import HistogramKernel
+from tests import fake_cupy
+from tests.support.needs import lacking, program
+
+CUDA_MODULE = "accelscope.histogram.cuda_backend"
+
+
+def _use_c(patch, portable):
+    try:
+        from accelscope.histogram import _binning
+    except ImportError:
+        lacking("the c back end was not built")
+    assert _binning.__file__.startswith(os.environ.get("TEST_EXPECTS_BUILD_IN", "/"))
+    if portable:
+        patch.setattr(_binning, "add", _binning.add_portable)
+
+
+def _use_cupy(patch, real):
+    if real:
+        cupy = pytest.importorskip("cupy")
+        if not cupy.is_available():
+            pytest.skip("no CUDA device")
+    else:
+        program("g++")
+        patch.setitem(sys.modules, "cupy", fake_cupy)
+
+
+@pytest.fixture(
+    scope="module",
+    params=["c", "c-portable", "numpy", "cuda-on-cpu", pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+def make_kernel(request):
+    """HistogramKernel, held to each back end in turn."""
+    backend = request.param.partition("-")[0]
+    with pytest.MonkeyPatch.context() as patch:
+        if backend == "c":
+            _use_c(patch, request.param == "c-portable")
+        elif backend == "cuda":
+            _use_cupy(patch, request.param == "cuda")
+        yield partial(HistogramKernel, backend=backend)
+    sys.modules.pop(CUDA_MODULE, None)  # it holds the CuPy that it was imported with
+    vars(accelscope.histogram).pop("cuda_backend", None)
