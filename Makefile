@@ -6,7 +6,7 @@ ARGS ?=
 PACKAGE := pyproject.toml setup.py $(wildcard src/accelscope/histogram/*.[ch])
 PYTEST := .venv-test/bin/pytest
 
-.PHONY: demo run test test-components test-gpu lint clean
+.PHONY: demo run test test-components test-gpu lint bench clean
 
 demo: .venv/installed
 	@.venv/bin/accelscope run --demo $(ARGS)
@@ -18,17 +18,20 @@ run: .venv/installed
 test: .venv-test/installed
 	$(PYTEST) -n 3 -m "not component and not gpu" $(ARGS)
 
-test-components: .venv-test/installed
+test-components: .venv-test/components
 	$(PYTEST) -n 2 -m component $(ARGS)
 
-test-gpu: .venv-test/installed
+test-gpu: .venv-test/cuda
 	$(PYTEST) -m gpu $(ARGS)
 
-lint: .venv-test/linters
+lint: .venv-test/lint
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy --strict
 	.venv-test/bin/lint-imports
+
+bench: .venv-test/bench
+	.venv-test/bin/python -m benchmarks.binning
 
 clean:
 	rm -rf .venv .venv-test .tools build dist src/*.egg-info src/accelscope/histogram/*.so
@@ -42,8 +45,8 @@ clean:
 	.venv-test/bin/pip install --quiet --editable '.[test]'
 	@touch $@
 
-.venv-test/linters: .venv-test/installed
-	.venv-test/bin/pip install --quiet --editable '.[lint]'
+.venv-test/lint .venv-test/components .venv-test/bench .venv-test/cuda: .venv-test/installed
+	.venv-test/bin/pip install --quiet --editable '.[$(@F)]'
 	@touch $@
 
 .venv/bin/pip .venv-test/bin/pip:

@@ -47,19 +47,29 @@ replay:
   # Play it again when it ends.
   loop: false
 
-# The buckets' upper bounds: 1 to 200 ascending numbers, none negative. +Inf is added.
-# Histograms add up across a fleet only if every host has the same edges.
+# edges:       the classic buckets' upper bounds: 1 to 200 ascending numbers, none negative. +Inf is
+#              added. They add up across a fleet only if every host has the same.
+# resolution:  about how much wider each native bucket is than the last, from 0.25% to 100%, or off.
+# max_buckets: a series with more native buckets in use halves its resolution. From 16 to 4096.
 histograms:
   power:  # watts
     edges: [25, 50, 75, 100, 125, 150, 175, 200, 225, 250, 275, 300, 325, 350, 375, 400,
             450, 500, 550, 600, 650, 700, 750, 800, 850, 900, 950, 1000,
             1100, 1200, 1300, 1400, 1500, 1600]
+    resolution: 2%
+    max_buckets: 256
   ramp:  # watts a second, up or down
     edges: [10, 25, 50, 100, 250, 500, 1000, 2000, 3000, 4000, 6000, 10000]
+    resolution: 9%
+    max_buckets: 160
   utilization:  # a ratio, from 0 to 1
     edges: [0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99]
+    resolution: 2%
+    max_buckets: 160
   latency:  # seconds for a driver call or a poll
     edges: [0.00001, 0.0001, 0.0005, 0.001, 0.005, 0.02, 0.1, 0.5, 2, 10]
+    resolution: 9%
+    max_buckets: 160
 
 # Where the kernel's files are, for a container that mounts the host's somewhere else.
 path:

@@ -1,10 +1,13 @@
 import re
+import subprocess
+import sys
 
 import pytest
 
 from scripts import metrics_reference
 from tests.support.needs import ROOT
 
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -19,5 +22,13 @@ def test_links_and_metric_names_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
     declared = {metric.name for metric in metrics_reference.declared()}
-    named = {re.sub("_(bucket|sum|count)$", "", n) for n in re.findall(r"accelscope_\w+", text)}
+    named = {
+        re.sub("_(bucket|sum|count)$", "", n) for n in re.findall(r"accelscope_\w+\b(?!\*)", text)
+    }
     assert named <= declared
+
+
+@pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
+def test_the_examples_of_the_interfaces_run(code):
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

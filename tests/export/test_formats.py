@@ -1,6 +1,6 @@
 import pytest
 
-from accelscope.export.formats import OPENMETRICS, TEXT, accepts_gzip, negotiate
+from accelscope.export.formats import OPENMETRICS, PROTOBUF, TEXT, accepts_gzip, negotiate
 from accelscope.model.metrics import Family, gauge
 from tests.support.scrape import Scrape
 
@@ -10,6 +10,9 @@ from tests.support.scrape import Scrape
     [
         ("", TEXT),
         ("*/*", TEXT),
+        (f"{PROTOBUF.content_type};q=0.6,application/openmetrics-text;q=0.5", PROTOBUF),
+        (f"{PROTOBUF.content_type};q=0.2,text/plain;q=0.5", TEXT),
+        (PROTOBUF.content_type.replace("delimited", "text"), TEXT),
         ("text/html,application/xml;q=0.9", TEXT),
         ("application/openmetrics-text;version=1.0.0;q=0.5,text/plain;q=0.3", OPENMETRICS),
         ("application/openmetrics-text;q=0.2, text/plain;version=0.0.4;q=0.9", TEXT),

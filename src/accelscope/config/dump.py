@@ -7,7 +7,7 @@ import yaml
 
 from accelscope.config.load import settings
 from accelscope.config.schema import Config
-from accelscope.config.values import Address, Duration
+from accelscope.config.values import Address, Duration, resolution
 
 
 def dump(config: Config) -> str:
@@ -18,6 +18,8 @@ def dump(config: Config) -> str:
 def _plain(value: Any, parser: Any) -> Any:
     if isinstance(parser, Duration):
         return f"{value:.10g}s"
+    if parser is resolution:
+        return "off" if value is None else f"{value:.10g}%"
     if isinstance(value, Address):
         return str(value)
     if isinstance(value, tuple):

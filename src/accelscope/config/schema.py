@@ -48,12 +48,20 @@ class Replay(Struct, frozen=True):
 
 class Buckets(Struct, frozen=True):
     edges: Annotated[tuple[float, ...], values.edges]
+    resolution: Annotated[float | None, values.resolution] = 9.0  # percent
+    max_buckets: Annotated[int, number(int, 16, 4096)] = 160
 
 
 class Histograms(Struct, frozen=True):
-    power: Buckets = Buckets((*range(25, 400, 25), *range(400, 1000, 50), *range(1000, 1601, 100)))
+    power: Buckets = Buckets(
+        (*range(25, 400, 25), *range(400, 1000, 50), *range(1000, 1601, 100)),
+        resolution=2.0,
+        max_buckets=256,
+    )
     ramp: Buckets = Buckets((10, 25, 50, 100, 250, 500, 1000, 2000, 3000, 4000, 6000, 10000))
-    utilization: Buckets = Buckets((0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99))
+    utilization: Buckets = Buckets(
+        (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99), resolution=2.0
+    )
     latency: Buckets = Buckets((0.00001, 0.0001, 0.0005, 0.001, 0.005, 0.02, 0.1, 0.5, 2, 10))
 
 

@@ -163,3 +163,14 @@ def edges(value: Any) -> tuple[float, ...]:
     if not (bounds and ascending and 0 <= bounds[0] <= bounds[-1] < math.inf):
         raise ValueError(f"expected {expected}")
     return bounds
+
+
+def resolution(value: Any) -> float | None:
+    """In percent. A bare number is refused: 2, 0.02 and 1.02 are all in use for the same width."""
+    spelled = _spelling(value).lower()
+    if spelled in ("off", "false", "no"):
+        return None
+    with suppress(ValueError):
+        if spelled.endswith("%") and 0.25 <= (percent := float(spelled[:-1])) <= 100:
+            return percent
+    raise ValueError("expected a percentage from 0.25% to 100%, or off")

@@ -10,6 +10,7 @@ from accelscope.export.client_families import FamilyCollector
 from accelscope.model.metrics import Family
 
 _EOF = b"# EOF\n"
+_DELIMITED_FAMILIES = {("proto", "io.prometheus.client.metricfamily"), ("encoding", "delimited")}
 
 
 class Format(NamedTuple):
@@ -27,6 +28,16 @@ def _openmetrics(family: Family) -> bytes:
     return whole.removesuffix(_EOF)
 
 
+def _protobuf(family: Family) -> bytes:
+    from accelscope.export.protobuf import encode  # 3 MiB, which text scrapers need not cost
+
+    return encode(family)
+
+
+PROTOBUF = Format(
+    "application/vnd.google.protobuf; proto=io.prometheus.client.MetricFamily; encoding=delimited",
+    _protobuf,
+)
 TEXT = Format("text/plain; version=0.0.4; charset=utf-8", _text)
 OPENMETRICS = Format(
     "application/openmetrics-text; version=1.0.0; charset=utf-8", _openmetrics, _EOF
@@ -37,6 +48,8 @@ def negotiate(accept: str) -> Format:
     """The supported format with the highest q. prometheus_client's own choice ignores q."""
     for name, parameters in _by_preference(accept):
         version = parameters.get("version")
+        if name == "application/vnd.google.protobuf" and parameters.items() >= _DELIMITED_FAMILIES:
+            return PROTOBUF
         if name == "application/openmetrics-text" and version in (None, "1.0.0", "0.0.1"):
             return OPENMETRICS
         if name in ("text/plain", "text/*", "*/*"):

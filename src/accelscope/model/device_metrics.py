@@ -89,7 +89,7 @@ SIGNALS: dict[str, Signal] = {
     "temperature": _plain("device_temperature_celsius", "Temperature of the die.", -50, 200),
     "power_consumption": _plain("device_power_watts", "The newest power reading.", 0, MAX_WATTS),
     "memory_used_bytes": _plain(
-        "device_memory_used_bytes", "Memory in use, without the driver's reserve.", 0, 2**48
+        "device_memory_used_bytes", "Memory in use, as nvidia-smi shows it.", 0, 2**48
     ),
     "memory_total_bytes": _plain("device_memory_total_bytes", "Memory capacity.", 1, 2**48),
     "memory_busy_percent": _percent(

@@ -1,5 +1,6 @@
 """How a metric is declared, and the values that a family of series holds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -39,12 +40,24 @@ class Point(NamedTuple):
     value: float
 
 
+class NativeBuckets(NamedTuple):
+    """Prometheus' exponential buckets: counts by index, without the empty ones."""
+
+    schema: int
+    zero_threshold: float
+    zero_count: int
+    positive: dict[int, int]
+    negative: dict[int, int]
+
+
 class Distribution(NamedTuple):
     """The value of one histogram series."""
 
     edges: tuple[float, ...]
     cumulative: tuple[int, ...]  # one more than edges: the last is the count
     sum: float
+    native: Callable[[], NativeBuckets] | None = None
+    """The same samples' native buckets, worked out only for a scraper that takes them."""
 
 
 class Family(NamedTuple):

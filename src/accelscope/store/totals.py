@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from numpy.typing import ArrayLike
 
-from accelscope.config.schema import Histograms
+from accelscope.config.schema import Buckets, Histograms
 from accelscope.histogram.accumulator import Accumulator
+from accelscope.histogram.layout import Layout
 from accelscope.model.metrics import Family, Labels, Metric
 
 
@@ -22,7 +23,9 @@ class Totals:
 
     def observe(self, metric: Metric, labels: Labels, values: ArrayLike) -> None:
         if metric not in self._histograms:
-            self._histograms[metric] = Accumulator(getattr(self._layouts, metric.layout).edges)
+            buckets: Buckets = getattr(self._layouts, metric.layout)
+            layout = Layout(buckets.edges, buckets.resolution, buckets.max_buckets)
+            self._histograms[metric] = Accumulator(layout)
         self._histograms[metric].add(labels, values)
 
     def flush(self) -> None:
