@@ -23,7 +23,7 @@ def test_links_and_metric_names_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
     declared = {metric.name for metric in metrics_reference.declared()}
     named = {
-        re.sub("_(bucket|sum|count)$", "", n) for n in re.findall(r"accelscope_\w+\b(?!\*)", text)
+        re.sub("_(bucket|sum|count)$", "", n) for n in re.findall(r"accelscope_\w*[a-z]\b", text)
     }
     assert named <= declared
 

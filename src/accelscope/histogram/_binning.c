@@ -132,6 +132,22 @@ ALWAYS_INLINE void count_one_by_one(Row *row, const double *values, i64 n) {
     row->sum += sum;
 }
 
+/* Each step is taken for the whole block, because one value's steps wait for each other. */
+static void count_by_search(Row *row, const double *values, i64 n, u64 *bins) {
+    memset(bins, 0, (size_t)n * sizeof *bins);
+    for (u64 left = (u64)row->n_bins; left > 1; left -= left / 2)
+        for (i64 i = 0; i < n; i++) bins[i] = bisect(row->edges, bins[i], left, values[i]);
+    double sum = 0;
+    i64 dropped = 0;
+    for (i64 i = 0; i < n; i++) {
+        if (is_finite(values[i]))
+            row->counts[bins[i]]++, sum += values[i];
+        else
+            dropped++;
+    }
+    row->sum += sum, row->dropped += dropped;
+}
+
 ALWAYS_INLINE void bin_row(Row *row, MakeKeys make_keys) {
     double buffer[BLOCK];
     _Alignas(32) u64 keys[BLOCK];
@@ -140,12 +156,16 @@ ALWAYS_INLINE void bin_row(Row *row, MakeKeys make_keys) {
         const i64 n = row->length - done < BLOCK ? row->length - done : BLOCK;
         const char *block = row->samples + done * row->stride;
         const double *values = load_block(row, block, n, buffer);
-        double sum = __builtin_nan("");
+        double sum;
         /* The same call twice: each is compiled with its mode known. */
-        if (rule.mode == MODE_POSITIVE)
+        if (rule.mode == MODE_POSITIVE) {
             sum = make_keys(rule, values, n, keys);
-        else if (rule.mode == MODE_SIGNED)
+        } else if (rule.mode == MODE_SIGNED) {
             sum = make_keys(rule, values, n, keys);
+        } else {
+            count_by_search(row, values, n, keys);
+            continue;
+        }
         if (is_finite(sum)) {
             row->sum += sum;
             count_keys(row, keys, n, block);

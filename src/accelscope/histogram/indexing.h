@@ -49,13 +49,15 @@ INDEXING u64 bin_of_key(const u64 *cells, i64 shift, u64 key) {
     return (key + cells[key >> shift]) >> shift;
 }
 
-/* The number of edges below the value, with no branch that depends on it. */
+/* Halves the `n` bins from `first` that may hold the value, with no branch that depends on it. */
+INDEXING u64 bisect(const double *edges, u64 first, u64 n, double value) {
+    return first + (n / 2 & (0 - (u64)(edges[first + n / 2 - 1] < value)));
+}
+
 INDEXING u64 bin_by_search(const double *edges, i64 n_edges, double value) {
-    i64 first = 0;
-    if (n_edges == 0) return 0;
-    for (i64 n = n_edges; n > 1; n -= n >> 1)
-        first += (n >> 1) & -(i64)(edges[first + (n >> 1) - 1] < value);
-    return (u64)(first + (edges[first] < value));
+    u64 first = 0;
+    for (u64 n = (u64)n_edges + 1; n > 1; n -= n / 2) first = bisect(edges, first, n, value);
+    return first;
 }
 
 INDEXING u64 bin_of(Rule rule, const u64 *table, const double *edges, i64 n_edges, double value) {
