@@ -36,5 +36,14 @@ def test_gzip_is_used_only_where_it_is_accepted(header, expected):
 def test_a_label_value_stays_text():
     hostile = 'a"} 1\nfake_metric{x="\\ü'
     family = Family(gauge("thing", "Help.", "model"), (((hostile,), 2.0),))
-    (sample,) = Scrape.of_text(TEXT.encode(family).decode()).samples
+    (sample,) = Scrape.of_text(b"".join(TEXT.encode(family)).decode()).samples
     assert (sample.labels, sample.value) == ({"model": hostile}, 2.0)
+
+
+@pytest.mark.parametrize("form", [TEXT, OPENMETRICS])
+def test_a_large_family_comes_in_pieces_under_one_heading(form):
+    family = Family(gauge("thing", "Help.", "n"), tuple(((str(n),), n) for n in range(1001)))
+    pieces = list(form.encode(family))
+    text = b"".join(pieces).decode()
+    assert (len(pieces) > 1, text.count("# ")) == (True, 2)
+    assert [sample.value for sample in Scrape.of_text(text).samples] == list(range(1001))

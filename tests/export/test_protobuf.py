@@ -8,7 +8,7 @@ from accelscope.proto import message_class
 
 
 def decoded(metric, labels, value):
-    body = io.BytesIO(PROTOBUF.encode(Family(metric, ((labels, value),))))
+    body = io.BytesIO(b"".join(PROTOBUF.encode(Family(metric, ((labels, value),)))))
     family = parse_length_prefixed(message_class("io.prometheus.client.MetricFamily"), body)
     assert body.read() == b""
     return family

@@ -90,6 +90,14 @@ def test_a_distribution_does_not_change_with_later_samples():
     assert early.native()[:1] + early.native()[2:] == (3, 0, {0: 1, 532: 1}, {})
 
 
+def test_a_weight_counts_as_that_many_samples():
+    values, accumulator = [0, 1, -5, 1e20, np.nan], Accumulator(Layout(EDGES, 9, 160))
+    accumulator.add((), values, weight=3)
+    weighted, repeated = accumulator.distribution(()), distribution(values * 3)
+    assert (weighted[:3], weighted.native()) == (repeated[:3], repeated.native())
+    assert (accumulator.take_dropped(), accumulator.take_dropped()) == ({(): 1}, {})
+
+
 def test_with_the_resolution_off_there_are_only_classic_buckets():
     found = distribution([1, 1e9], resolution=None)
     assert (found.cumulative, found.native) == ((0, 0, 1, 1, 2), None)

@@ -15,7 +15,7 @@ def to_client(family: Family) -> ClientFamily:
     result = ClientFamily(name, metric.help, metric.type)
     bounds: list[str] = []
     for label_values, value in family.series:
-        labels = dict(zip(metric.labels, label_values, strict=True))
+        labels = dict(metric.pairs(label_values))
         if isinstance(value, Distribution):
             bounds = bounds or [*map(floatToGoString, value.edges), "+Inf"]
             for bound, count in zip(bounds, value.cumulative, strict=True):

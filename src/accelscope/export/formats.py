@@ -1,34 +1,46 @@
 """The exposition formats, and which of them a request asks for."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from prometheus_client import exposition as text_exposition
 from prometheus_client.openmetrics import exposition as openmetrics_exposition
 
 from accelscope.export.client_families import FamilyCollector
-from accelscope.model.metrics import Family
+from accelscope.model.metrics import Distribution, Family
 
 _EOF = b"# EOF\n"
 _DELIMITED_FAMILIES = {("proto", "io.prometheus.client.metricfamily"), ("encoding", "delimited")}
+_LINES_A_PIECE = 200
 
 
 class Format(NamedTuple):
     content_type: str
-    encode: Callable[[Family], bytes]
+    encode: Callable[[Family], Iterator[bytes]]
+    """Gives the bytes in pieces that each take a few milliseconds at most."""
     ending: bytes = b""
 
 
-def _text(family: Family) -> bytes:
-    return text_exposition.generate_latest(FamilyCollector(lambda: [family]))
+def _in_pieces(generate: Callable[[FamilyCollector], bytes], family: Family) -> Iterator[bytes]:
+    first = family.series[0][1] if family.series else None
+    step = max(
+        1,
+        _LINES_A_PIECE // len(first.cumulative)
+        if isinstance(first, Distribution)
+        else _LINES_A_PIECE,
+    )
+    for start in range(0, len(family.series), step):
+        piece = [family._replace(series=family.series[start : start + step])]
+        text = generate(FamilyCollector(piece.copy)).removesuffix(_EOF)
+        yield text.split(b"\n", 2)[2] if start else text  # HELP and TYPE come once
 
 
-def _openmetrics(family: Family) -> bytes:
-    whole: bytes = openmetrics_exposition.generate_latest(FamilyCollector(lambda: [family]))  # type: ignore[no-untyped-call]
-    return whole.removesuffix(_EOF)
+_text = partial(_in_pieces, text_exposition.generate_latest)
+_openmetrics = partial(_in_pieces, openmetrics_exposition.generate_latest)
 
 
-def _protobuf(family: Family) -> bytes:
+def _protobuf(family: Family) -> Iterator[bytes]:
     from accelscope.export.protobuf import encode  # 3 MiB, which text scrapers need not cost
 
     return encode(family)

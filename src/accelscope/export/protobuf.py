@@ -1,7 +1,7 @@
 """Prometheus' protobuf format, the only one that carries native histograms."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from google.protobuf.proto import serialize_length_prefixed
@@ -10,22 +10,23 @@ from accelscope.model.metrics import Distribution, Family
 from accelscope.proto import message_class
 
 
-def encode(family: Family) -> bytes:
+def encode(family: Family) -> Iterator[bytes]:
     metric = family.metric
     message = message_class("io.prometheus.client.MetricFamily")(
         name=metric.name, help=metric.help, type=metric.type.upper()
     )
     for label_values, value in family.series:
         series = message.metric.add()
-        for name, text in zip(metric.labels, label_values, strict=True):
+        for name, text in metric.pairs(label_values):
             series.label.add(name=name, value=text)
         if isinstance(value, Distribution):
             _fill(series.histogram, value)
         else:
             getattr(series, metric.type).value = value
+        yield b""  # the length goes first, so the bytes have to wait for the last series
     output = io.BytesIO()
     serialize_length_prefixed(message, output)
-    return output.getvalue()
+    yield output.getvalue()
 
 
 def _fill(histogram: Any, value: Distribution) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import itertools
 import time
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -50,8 +51,8 @@ class Renderer:
 async def _encode(form: Format, families: Iterable[Family]) -> Body:
     parts = []
     yield_at = time.monotonic() + _SLICE_SECONDS
-    for family in families:
-        parts.append(form.encode(family))
+    for piece in itertools.chain.from_iterable(map(form.encode, families)):
+        parts.append(piece)
         if time.monotonic() >= yield_at:
             await asyncio.sleep(0)
             yield_at = time.monotonic() + _SLICE_SECONDS

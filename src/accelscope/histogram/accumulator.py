@@ -1,14 +1,17 @@
 """Cumulative histograms. Samples wait in a buffer, and all series are binned in one call."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from accelscope.histogram.kernel import resized
 from accelscope.histogram.layout import Layout
-from accelscope.model.metrics import Distribution, Labels
+from accelscope.model.metrics import Distribution
+
+Key = TypeVar("Key", bound=Hashable)
 
 _MAX_WAITING = 1 << 17  # samples
 # Rows are padded to the longest, so these two bound the memory of one call.
@@ -25,65 +28,84 @@ class _Series:
         self.outliers = layout.new_outliers()
 
 
-_Row = tuple[_Series, NDArray[np.float64]]
+class _Row(NamedTuple, Generic[Key]):
+    key: Key
+    weight: int
+    values: NDArray[np.float64]
 
 
-class Accumulator:
-    """All series of one histogram metric."""
+class Accumulator(Generic[Key]):
+    """Histogram series that have the same buckets."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._series: dict[Labels, _Series] = {}
-        self._waiting: defaultdict[_Series, list[NDArray[np.float64]]] = defaultdict(list)
+        self._series: dict[Key, _Series] = {}
+        self._waiting: defaultdict[tuple[Key, int], list[NDArray[np.float64]]] = defaultdict(list)
         self._n_waiting = 0
+        self._dropped: Counter[Key] = Counter()
 
-    def add(self, labels: Labels, values: ArrayLike) -> None:
-        """Buffer samples. With none, the series still starts to exist, at zero."""
-        series = self._series.get(labels)
-        if series is None:
-            series = self._series[labels] = _Series(self._layout)
+    def add(self, key: Key, values: ArrayLike, weight: int = 1) -> None:
+        """Buffer samples that count `weight` times. With none, the series still starts, at zero."""
+        if key not in self._series:
+            self._series[key] = _Series(self._layout)
         samples = np.asarray(values, np.float64)
         if len(samples):
-            self._waiting[series].append(samples)
+            self._waiting[key, weight].append(samples)
             self._n_waiting += len(samples)
         if self._n_waiting > _MAX_WAITING:
             self.flush()
 
+    def remove(self, key: Key) -> None:
+        self.flush()
+        del self._series[key]
+
     def flush(self) -> None:
-        rows = [(series, np.concatenate(parts)) for series, parts in self._waiting.items()]
+        if not self._waiting:
+            return
+        rows = [
+            _Row(key, weight, parts[0] if len(parts) == 1 else np.concatenate(parts))
+            for (key, weight), parts in self._waiting.items()
+        ]
         self._waiting.clear()
         self._n_waiting = 0
         for batch in _batches(rows):
             self._bin(batch)
 
-    def distributions(self) -> tuple[tuple[Labels, Distribution], ...]:
+    def take_dropped(self) -> Counter[Key]:
+        """How many of each series' samples were not finite, since the last call."""
+        dropped, self._dropped = self._dropped, Counter()
+        return dropped
+
+    def distribution(self, key: Key) -> Distribution:
         self.flush()
-        return tuple(
-            (labels, self._layout.distribution(series.counts, series.sum, series.outliers))
-            for labels, series in self._series.items()
-        )
+        series = self._series[key]
+        return self._layout.distribution(series.counts, series.sum, series.outliers)
 
-    def _bin(self, rows: list[_Row]) -> None:
-        lengths = [len(values) for _, values in rows]
-        samples = rows[0][1]
+    def distributions(self) -> tuple[tuple[Key, Distribution], ...]:
+        return tuple((key, self.distribution(key)) for key in self._series)
+
+    def _bin(self, rows: list[_Row[Key]]) -> None:
+        samples, lengths = rows[0].values, None
         if len(rows) > 1:
+            lengths = [len(row.values) for row in rows]
             samples = np.empty((len(rows), max(lengths)))
-            for padded, (_, values) in zip(samples, rows, strict=True):
-                padded[: len(values)] = values
+            for padded, row in zip(samples, rows, strict=True):
+                padded[: len(row.values)] = row.values
         result = resized(self._layout.kernel, len(rows)).execute(samples, lengths)
-        for (series, _), counts, total in zip(
-            rows, result.counts, result.sums.tolist(), strict=True
-        ):
-            series.counts += counts
-            series.sum += total
-        for position in self._layout.rows_with_outliers(result.counts):
-            series, values = rows[position]
-            assert series.outliers is not None
-            series.outliers.add(self._layout.outliers(values))
+        with_outliers = set(self._layout.rows_with_outliers(result.counts))
+        sums, dropped = result.sums.tolist(), result.dropped.tolist()
+        for i, (key, weight, values) in enumerate(rows):
+            series = self._series[key]
+            series.counts += result.counts[i] if weight == 1 else result.counts[i] * weight
+            series.sum += sums[i] * weight
+            if dropped[i]:
+                self._dropped[key] += dropped[i]
+            if i in with_outliers and series.outliers is not None:
+                series.outliers.add(self._layout.outliers(values), weight)
 
 
-def _batches(rows: list[_Row]) -> Iterator[list[_Row]]:
-    short = [row for row in rows if len(row[1]) <= _MAX_PADDED_ROW]
+def _batches(rows: list[_Row[Key]]) -> Iterator[list[_Row[Key]]]:
+    short = [row for row in rows if len(row.values) <= _MAX_PADDED_ROW]
     for first in range(0, len(short), _MAX_ROWS):
         yield short[first : first + _MAX_ROWS]
-    yield from ([row] for row in rows if len(row[1]) > _MAX_PADDED_ROW)
+    yield from ([row] for row in rows if len(row.values) > _MAX_PADDED_ROW)

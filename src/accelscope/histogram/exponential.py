@@ -59,13 +59,13 @@ class SparseBuckets:
         self.negative: Counter[int] = Counter()
         self._limit = limit
 
-    def add(self, values: NDArray[np.float64]) -> None:
-        """Count finite values."""
+    def add(self, values: NDArray[np.float64], weight: int) -> None:
+        """Count finite values, each `weight` times."""
         nonzero = values[np.abs(values) > ZERO_THRESHOLD]
-        self.zero_count += len(values) - len(nonzero)
+        self.zero_count += weight * (len(values) - len(nonzero))
         if len(nonzero):
-            self.positive = self._with_values(self.positive, nonzero[nonzero > 0])
-            self.negative = self._with_values(self.negative, -nonzero[nonzero < 0])
+            self.positive = self._with_values(self.positive, nonzero[nonzero > 0], weight)
+            self.negative = self._with_values(self.negative, -nonzero[nonzero < 0], weight)
             self._fit()
 
     def add_positive(self, buckets: Mapping[int, int], schema: int) -> None:
@@ -73,13 +73,15 @@ class SparseBuckets:
         self.positive = self.positive + coarsened(buckets, schema - self.schema)
         self._fit()
 
-    def _with_values(self, buckets: Counter[int], magnitudes: NDArray[np.float64]) -> Counter[int]:
+    def _with_values(
+        self, buckets: Counter[int], magnitudes: NDArray[np.float64], weight: int
+    ) -> Counter[int]:
         """A new Counter, so that a shallow copy of these buckets is a snapshot."""
         if not len(magnitudes):
             return buckets
         indexes, counts = np.unique(indexes_of(magnitudes, self.schema), return_counts=True)
         merged = buckets.copy()
-        merged.update(dict(zip(indexes.tolist(), counts.tolist(), strict=True)))
+        merged.update(dict(zip(indexes.tolist(), (weight * counts).tolist(), strict=True)))
         return merged
 
     def _fit(self) -> None:

@@ -1,10 +1,12 @@
 """How a metric is declared, and the values that a family of series holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 PREFIX = "accelscope_"
+
+MetricType = Literal["gauge", "counter", "histogram"]
 
 Labels = tuple[str, ...]
 """Label values, in the order of `Metric.labels`."""
@@ -13,11 +15,24 @@ Labels = tuple[str, ...]
 @dataclass(frozen=True, slots=True, eq=False)
 class Metric:
     name: str
-    type: Literal["gauge", "counter", "histogram"]
+    type: MetricType
     help: str
     labels: tuple[str, ...] = ()
     layout: str = ""
     """For a histogram, the key under `histograms` in the config that gives its buckets."""
+
+    def pairs(self, labels: Labels) -> Iterable[tuple[str, str]]:
+        """One series' label names, each with its value."""
+        return zip(self.labels, labels, strict=True)
+
+
+class OpenMetric(Metric):
+    """A metric whose series bring their own label names: their `Labels` are name, value, name..."""
+
+    __slots__ = ()
+
+    def pairs(self, labels: Labels) -> Iterable[tuple[str, str]]:
+        return zip(labels[::2], labels[1::2], strict=True)
 
 
 def gauge(name: str, text: str, *labels: str) -> Metric:

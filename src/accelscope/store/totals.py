@@ -15,7 +15,7 @@ class Totals:
     def __init__(self, layouts: Histograms) -> None:
         self._layouts = layouts
         self._counters: defaultdict[Metric, dict[Labels, float]] = defaultdict(dict)
-        self._histograms: dict[Metric, Accumulator] = {}
+        self._histograms: dict[Metric, Accumulator[Labels]] = {}
 
     def increase(self, metric: Metric, labels: Labels, amount: float) -> None:
         series = self._counters[metric]
