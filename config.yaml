@@ -47,6 +47,18 @@ replay:
   # Play it again when it ends.
   loop: false
 
+# Applications' metrics, from StatsD or accelscope.client. See docs/applications.md.
+statsd:
+  listen_udp: null  # 127.0.0.1:9125 by convention
+  listen_unixgram: null  # a path
+  # New series are refused past these. A histogram counts as its buckets, its sum and its count.
+  max_series: 10000
+  max_series_per_metric: 2500
+  # A series that gets nothing for this long is removed. From 1s to 720h.
+  idle_timeout: 1h
+  # Settings by name, such as [{match: "batch_size", edges: [1, 8, 64], drop_labels: [request_id]}].
+  rules: []
+
 # edges:       the classic buckets' upper bounds: 1 to 200 ascending numbers, none negative. +Inf is
 #              added. They add up across a fleet only if every host has the same.
 # resolution:  about how much wider each native bucket is than the last, from 0.25% to 100%, or off.
@@ -68,6 +80,11 @@ histograms:
     max_buckets: 160
   latency:  # seconds for a driver call or a poll
     edges: [0.00001, 0.0001, 0.0005, 0.001, 0.005, 0.02, 0.1, 0.5, 2, 10]
+    resolution: 9%
+    max_buckets: 160
+  application:  # for what applications send, unless a rule under statsd says otherwise
+    edges: [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5,
+            1, 2.5, 5, 10, 30, 60, 120]
     resolution: 9%
     max_buckets: 160
 

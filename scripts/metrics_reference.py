@@ -15,7 +15,10 @@ MARK = "<!-- scripts/metrics_reference.py writes the rest of this page. -->\n"
 def declared() -> list[Metric]:
     metrics = {signal.metric for signal in SIGNALS.values()}
     for module in pkgutil.walk_packages(accelscope.__path__, "accelscope."):
-        if module.name.split(".")[1] in ("model", "sources") and "child" not in module.name:
+        if (
+            module.name.split(".")[1] in ("ingest", "model", "sources")
+            and "child" not in module.name
+        ):
             names = vars(importlib.import_module(module.name))
             metrics.update(each for each in names.values() if isinstance(each, Metric))
     return sorted(metrics, key=lambda metric: metric.name)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from functools import cached_property
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from accelscope.config.load import ConfigSource, from_source, load
+from accelscope.config.load import ConfigSource, from_source, load, without_listeners
 from accelscope.config.schema import Config
 from accelscope.daemon import Daemon
 from accelscope.model.metrics import Family
@@ -28,7 +28,7 @@ class Agent:
     """Polls this machine in the background, from `start` to `stop` or within a `with` block.
 
     `config` is a mapping shaped like config.yaml, or the path of such a file. The agent listens
-    only if it sets `web.listen_address`. It installs no signal handler and changes no process-wide
+    only on addresses that it sets. It installs no signal handler and changes no process-wide
     setting, and its methods are safe from any thread.
     """
 
@@ -90,7 +90,7 @@ class Agent:
     def _families(self) -> tuple[Family, ...]:
         if (run := self._current()) is not None:
             run.polled.wait(run.daemon.grace_left_seconds)
-        return self._ask(lambda daemon: daemon.store.families()) or ()
+        return self._ask(Daemon.families) or ()
 
     def _current(self) -> "_Run | None":
         """A forked process inherits the object, but not its thread."""
@@ -147,5 +147,5 @@ def snapshot(config: ConfigSource = None) -> Snapshot:
 
     `config` is as for `Agent`, except that nothing listens.
     """
-    with Agent(load(from_source(config), from_source(_NOT_LISTENING))) as agent:
+    with Agent(without_listeners(load(from_source(config)))) as agent:
         return agent.snapshot()

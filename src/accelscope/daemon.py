@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 from accelscope.config.schema import Config
 from accelscope.config.values import Address
@@ -16,6 +17,9 @@ from accelscope.model.readings import TICK_SECONDS
 from accelscope.sources.base import Source
 from accelscope.sources.factory import make_sources
 from accelscope.store.store import Store
+
+if TYPE_CHECKING:
+    from accelscope.ingest.applications import Applications
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +34,24 @@ class Daemon:
         self._started_at = time.monotonic()
         self.store = Store(config.histograms)
         self.address: Address | None = None
+        self._applications: Applications | None = None
+        if config.demo or config.statsd.listen_udp or config.statsd.listen_unixgram:
+            from accelscope.ingest import applications
+
+            self._applications = applications.Applications(config)
+
+    def families(self) -> tuple[Family, ...]:
+        own = self.store.families()
+        return own if self._applications is None else (*own, *self._applications.families())
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             if self._config.web.listen_address is not None:
                 await self._listen(stack, self._config.web.listen_address)
-            sources = make_sources(self._config)
+            if self._applications is not None:
+                stack.enter_context(self._applications.listener.listening(self._config.statsd))
+            sources = make_sources(self._config, self._take_datagram)
             self._started_at = time.monotonic()
             for source in sources:
                 self.store.expect_source(source.name)
@@ -72,7 +87,7 @@ class Daemon:
         process_families = ProcessFamilies()
 
         def families() -> Iterator[Family]:
-            yield from self.store.families()
+            yield from self.families()
             yield from process_families()
 
         def count_drop(reason: str, amount: int = 1) -> None:
@@ -88,6 +103,10 @@ class Daemon:
         await stack.enter_async_context(
             server.serving(listener, routes, self._config.web, count_drop)
         )
+
+    def _take_datagram(self, datagram: bytes) -> None:
+        if self._applications is not None:
+            self._applications.intake.take(datagram)
 
     async def _keep_running(self, source: Source) -> None:
         while True:
@@ -105,3 +124,5 @@ class Daemon:
             # Half a tick after the sources, so that all devices of a tick are binned together.
             await asyncio.sleep(TICK_SECONDS - (time.monotonic() + TICK_SECONDS / 2) % TICK_SECONDS)
             self.store.tick()
+            if self._applications is not None:
+                self._applications.registry.tick()

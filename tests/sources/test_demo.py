@@ -6,7 +6,7 @@ from tests.support.commands import running
 
 
 def two_minutes(index):
-    gpu = SimulatedGpu(index, 0)
+    gpu = SimulatedGpu(index, 0, lambda lines: None)
     readings = [gpu.read(second * 10**6, True) for second in range(120)]
     return np.concatenate([reading.power.values for reading in readings]), readings
 
@@ -24,6 +24,16 @@ def test_inference_comes_in_bursts():
     assert len({reading.gauges.values["gpu_utilization"] for reading in readings}) > 10
 
 
+def test_tokens_are_sent_only_while_the_gpu_works():
+    sent = []
+    gpu, busy, quiet = SimulatedGpu(5, 0, sent.append), [], []
+    for second in range(300):
+        utilization = gpu.read(second * 10**6, True).gauges.values["gpu_utilization"]
+        (busy if utilization else quiet).append(b"".join(sent).count(b"tokens"))
+        sent.clear()
+    assert np.mean(busy) > 5 * np.mean(quiet) >= 0
+
+
 def test_the_last_gpu_is_idle():
     watts, readings = two_minutes(7)
     assert watts.max() < 90
@@ -37,5 +47,8 @@ def test_the_demo_says_that_it_is_simulated_and_its_histograms_add_up():
         )
         assert "simulated" in agent.log
     assert [sample.labels["source"] for sample in scrape.all("device_info")] == ["demo"] * 8
+    assert scrape.get("demo_train_step_seconds_count", model="simulated-pretrain") >= 1
+    assert scrape.get("demo_infer_tokens_total", model="simulated-chat") > 0
+    assert sum(sample.value for sample in scrape.all("ingest_rejected_total")) == 0
     joules = 0.02 * scrape.get("device_power_samples_watts_sum", index=7)
     assert joules == pytest.approx(scrape.get("device_energy_joules_total", index=7), rel=0.02)

@@ -47,6 +47,18 @@ RUN_FLAGS = (
         "HOST:PORT",
         "Where to serve; :10090 is every interface. [default: 127.0.0.1:10090]",
     ),
+    Flag(
+        "--statsd.listen-udp",
+        "statsd.listen_udp",
+        "HOST:PORT",
+        "Take applications' metrics, as on 127.0.0.1:9125.",
+    ),
+    Flag(
+        "--statsd.listen-unixgram",
+        "statsd.listen_unixgram",
+        "PATH",
+        "Take them on a Unix datagram socket.",
+    ),
     *SOURCE_FLAGS,
 )
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import click
-from msgspec import structs
 
 from accelscope.cli.logs import set_up_logging
 from accelscope.cli.options import SOURCE_FLAGS, config_options, load_config, use_paths
+from accelscope.config.load import without_listeners
 from accelscope.model.snapshot import Snapshot
 
 
@@ -22,10 +22,9 @@ def snapshot(as_json: bool, watch: bool, **given: Any) -> None:
     from accelscope.agent import Agent
 
     config = load_config(given, {"log.level": "error"})  # the output itself gives the reasons
-    config = structs.replace(config, web=structs.replace(config.web, listen_address=None))
     use_paths(config.path)
     set_up_logging(config.log)
-    with Agent(config) as agent:
+    with Agent(without_listeners(config)) as agent:
 
         def snapshots() -> Iterator[Snapshot]:
             yield agent.snapshot()

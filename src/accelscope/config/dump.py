@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from accelscope.config.load import settings
+from accelscope.config.rules import RULE_KEYS, Rule
 from accelscope.config.schema import Config
 from accelscope.config.values import Address, Duration, resolution
 
@@ -20,6 +21,8 @@ def _plain(value: Any, parser: Any) -> Any:
         return f"{value:.10g}s"
     if parser is resolution:
         return "off" if value is None else f"{value:.10g}%"
+    if isinstance(value, Rule):
+        return {"match": value.match} | {k: _plain(v, RULE_KEYS[k]) for k, v in value.settings}
     if isinstance(value, Address):
         return str(value)
     if isinstance(value, tuple):

@@ -18,6 +18,8 @@ from accelscope.model.errors import ConfigError
 
 ENVIRONMENT_PREFIX = "ACCELSCOPE_"
 
+_LISTENERS = ("web.listen_address", "statsd.listen_udp", "statsd.listen_unixgram")
+
 ConfigSource = Mapping[str, Any] | str | PathLike[str] | None
 
 
@@ -64,6 +66,13 @@ def load(*layers: Section) -> Config:
             config = _with(config, key.split("."), value)
     if config.demo and config.replay.file:
         raise ConfigError("demo and replay.file are both set: choose one")
+    return config
+
+
+def without_listeners(config: Config) -> Config:
+    """For a one-off reading, which must not take an address from the daemon with the same file."""
+    for key in _LISTENERS:
+        config = _with(config, key.split("."), None)
     return config
 
 

@@ -8,11 +8,13 @@ from typing import Annotated
 from msgspec import Struct
 
 from accelscope.config import values
+from accelscope.config.rules import Rule, rules
 from accelscope.config.values import Address, Duration, list_of, number, one_of, optional
 
 Switch = Annotated[bool, values.switch]
 Text = Annotated[str, values.text]
 Patterns = Annotated[tuple[str, ...], list_of(values.pattern)]
+Rules = Annotated[tuple[Rule, ...], rules]
 DeviceList = Annotated[tuple[int | str, ...], list_of(values.device)]
 
 
@@ -46,10 +48,19 @@ class Replay(Struct, frozen=True):
     loop: Switch = False
 
 
+class Statsd(Struct, frozen=True):
+    listen_udp: Annotated[Address | None, optional(values.address)] = None
+    listen_unixgram: Annotated[str | None, optional(values.text)] = None
+    max_series: Annotated[int, number(int, 1, 1_000_000)] = 10_000
+    max_series_per_metric: Annotated[int, number(int, 1, 1_000_000)] = 2_500
+    idle_timeout: Annotated[float, Duration("1s", "720h")] = 3600.0
+    rules: Rules = ()
+
+
 class Buckets(Struct, frozen=True):
     edges: Annotated[tuple[float, ...], values.edges]
     resolution: Annotated[float | None, values.resolution] = 9.0  # percent
-    max_buckets: Annotated[int, number(int, 16, 4096)] = 160
+    max_buckets: Annotated[int, values.max_buckets] = 160
 
 
 class Histograms(Struct, frozen=True):
@@ -63,6 +74,9 @@ class Histograms(Struct, frozen=True):
         (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99), resolution=2.0
     )
     latency: Buckets = Buckets((0.00001, 0.0001, 0.0005, 0.001, 0.005, 0.02, 0.1, 0.5, 2, 10))
+    application: Buckets = Buckets(
+        (*(step / 10**n for n in (4, 3, 2, 1, 0) for step in (1, 2.5, 5)), 10, 30, 60, 120)
+    )
 
 
 class Paths(Struct, frozen=True):
@@ -83,6 +97,7 @@ class Config(Struct, frozen=True):
     host: Host = Host()
     demo: Switch = False
     replay: Replay = Replay()
+    statsd: Statsd = Statsd()
     histograms: Histograms = Histograms()
     path: Paths = Paths()
     log: Log = Log()

@@ -174,3 +174,6 @@ def resolution(value: Any) -> float | None:
         if spelled.endswith("%") and 0.25 <= (percent := float(spelled[:-1])) <= 100:
             return percent
     raise ValueError("expected a percentage from 0.25% to 100%, or off")
+
+
+max_buckets = number(int, 16, 4096)

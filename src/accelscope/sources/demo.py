@@ -4,12 +4,13 @@ import logging
 import math
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from accelscope.model.readings import DeviceReading, Gauges, Identity, Sink, Trace, memory_signals
 from accelscope.model.selection import DeviceSelection
 from accelscope.sources.base import ticks
+from accelscope.sources.demo_traffic import Traffic
 
 log = logging.getLogger(__name__)
 
@@ -37,22 +38,28 @@ def _phase(load: Load, seconds: float) -> list[Load]:
     return [load] * round(seconds / _STEP_SECONDS)
 
 
-def _training(rng: random.Random) -> Iterator[Load]:
+def _training(rng: random.Random, traffic: Traffic | None) -> Iterator[Load]:
     while True:
         for _ in range(40):
-            yield from _phase(Load(615, 100, 58, 41), rng.gauss(0.62, 0.02))  # forward
-            yield from _phase(Load(672, 100, 66, 48), rng.gauss(1.15, 0.03))  # backward
-            yield from _phase(Load(215, 100, 0, 9), rng.uniform(0.2, 0.36))  # all-reduce
-            yield from _phase(Load(430, 92, 2, 83), 0.12)  # optimizer
+            step = [
+                *_phase(Load(615, 100, 58, 41), rng.gauss(0.62, 0.02)),  # forward
+                *_phase(Load(672, 100, 66, 48), rng.gauss(1.15, 0.03)),  # backward
+                *_phase(Load(215, 100, 0, 9), rng.uniform(0.2, 0.36)),  # all-reduce
+                *_phase(Load(430, 92, 2, 83), 0.12),  # optimizer
+            ]
+            yield from step
+            if traffic is not None:
+                traffic.step_ended(len(step) * _STEP_SECONDS)
         yield from _phase(_WAITING, 5)  # checkpoint
 
 
-def _inference(rng: random.Random) -> Iterator[Load]:
+def _inference(rng: random.Random, traffic: Traffic) -> Iterator[Load]:
     while True:
         for _ in range(rng.randint(1, 4)):
-            yield from _phase(Load(655, 100, 62, 30), rng.uniform(0.08, 0.3))  # prefill
-            decode = Load(rng.uniform(310, 420), 88, 9, 64)
-            yield from _phase(decode, rng.uniform(0.4, 1.6))
+            prefill_seconds, decode_seconds = rng.uniform(0.08, 0.3), rng.uniform(0.4, 1.6)
+            yield from _phase(Load(655, 100, 62, 30), prefill_seconds)
+            yield from _phase(Load(rng.uniform(310, 420), 88, 9, 64), decode_seconds)
+            traffic.batch_ended(prefill_seconds, decode_seconds)
         yield from _phase(_WAITING, rng.expovariate(1 / 1.8))
 
 
@@ -62,7 +69,7 @@ def _idle() -> Iterator[Load]:
 
 
 class SimulatedGpu:
-    def __init__(self, index: int, start_us: int) -> None:
+    def __init__(self, index: int, start_us: int, send: Callable[[bytes], None]) -> None:
         self.identity = Identity(
             "gpu",
             index,
@@ -73,10 +80,12 @@ class SimulatedGpu:
             "simulated",
         )
         self._rng = random.Random(index)
-        if index < 5:  # one seed, because the ranks of a job step together
-            self._loads, self._used_mib = _training(random.Random(0)), 71_420 + 96 * index
+        traffic = Traffic(send, index)
+        if index < 5:  # one seed, because the ranks of a job step together; the first reports
+            self._loads = _training(random.Random(0), None if index else traffic)
+            self._used_mib = 71_420 + 96 * index
         elif index < 7:
-            self._loads, self._used_mib = _inference(random.Random(index)), 73_890
+            self._loads, self._used_mib = _inference(random.Random(index), traffic), 73_890
         else:
             self._loads, self._used_mib = _idle(), 0
         self._efficiency = self._rng.uniform(0.96, 1.02)
@@ -137,14 +146,17 @@ class SimulatedGpu:
 class DemoSource:
     name = "demo"
 
-    def __init__(self, interval_seconds: float, selection: DeviceSelection) -> None:
+    def __init__(
+        self, interval_seconds: float, selection: DeviceSelection, send: Callable[[bytes], None]
+    ) -> None:
+        self._send = send
         self._interval_seconds = interval_seconds
         self._selection = selection
 
     async def run(self, sink: Sink) -> None:
         log.warning("Demo: the GPUs are simulated, and no real GPU is read. Host metrics are real.")
         start_us = time.monotonic_ns() // 1000
-        gpus = [SimulatedGpu(index, start_us) for index in range(8)]
+        gpus = [SimulatedGpu(index, start_us, self._send) for index in range(8)]
         gpus = [g for g in gpus if self._selection.allows(g.identity.index, g.identity.uuid)]
         async for gauges_due in ticks(self._interval_seconds):
             now_us = time.monotonic_ns() // 1000

@@ -1,17 +1,20 @@
 """The sources that a config asks for. Each is imported only if it is used."""
 
+from collections.abc import Callable
+
 from accelscope.config.schema import Config
 from accelscope.model.selection import DeviceSelection
 from accelscope.sources.base import Source
 
 
-def make_sources(config: Config) -> list[Source]:
+def make_sources(config: Config, send: Callable[[bytes], None]) -> list[Source]:
+    """`send` takes the StatsD lines of the demo's workloads."""
     selection = DeviceSelection(config.devices.include, config.devices.exclude)
     sources: list[Source] = []
     if config.demo:
         from accelscope.sources.demo import DemoSource
 
-        sources.append(DemoSource(config.interval, selection))
+        sources.append(DemoSource(config.interval, selection, send))
     elif config.replay.file:
         from accelscope.sources.smilog.replay import ReplaySource
 

@@ -1,0 +1,149 @@
+"""Histograms, counters and gauges. Each is a list that callers append to and the sender empties.
+
+Appending, slicing and deleting a slice are each atomic, so neither side takes a lock.
+"""
+
+import math
+import struct
+from collections.abc import Iterable
+from typing import Any, SupportsFloat
+
+from accelscope.client import wire
+from accelscope.client.link import Target
+from accelscope.client.outbox import Outbox
+from accelscope.client.sender import Sender, sender_for
+from accelscope.client.timer import Timer
+
+_FULL = 4096  # values
+
+
+def _pack(values: list[float]) -> bytes:
+    return struct.pack(f"<{len(values)}d", *values)
+
+
+def _take(items: list[Any]) -> list[Any]:
+    taken = items[:]
+    del items[: len(taken)]
+    return taken
+
+
+def _rebuild(kind: "type[_Instrument]", target: Target, key: bytes) -> "_Instrument":
+    return kind(sender_for(target), key)
+
+
+class _Instrument:
+    def __init__(self, sender: Sender, key: bytes) -> None:
+        self._sender = sender
+        self._key = key
+        self._values: list[float] = []
+        self._forget()
+        sender.instruments.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as in a spawned worker, starts empty."""
+        return _rebuild, (type(self), self._sender.target, self._key)
+
+    def _forget(self) -> None:
+        self._values.clear()
+        # 0 while the sender does not know that there are values, so that one test serves for both.
+        self._limit = 0
+
+    def _notify(self) -> None:
+        if not self._limit:
+            self._limit = _FULL
+            self._sender.enqueue(self)
+        if len(self._values) > _FULL:
+            self._sender.spill()
+
+    def _move_to(self, outbox: Outbox) -> None:
+        raise NotImplementedError
+
+
+class Histogram(_Instrument):
+    """From `Client.histogram`."""
+
+    def observe(self, value: SupportsFloat) -> None:
+        values = self._values
+        values.append(float(value))
+        if len(values) > self._limit:
+            self._notify()
+
+    def observe_many(self, values: Iterable[SupportsFloat]) -> None:
+        """Observe each number of an iterable, or of a buffer such as a NumPy array of any shape."""
+        self._batches.append(_as_float64(values))
+        self._notify()
+        self._sender.spill()
+
+    def time(self) -> Timer:
+        """A context manager and a decorator, async or not, that observes the seconds taken."""
+        return Timer(self.observe)
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._batches: list[bytes] = []
+
+    def _move_to(self, outbox: Outbox) -> None:
+        self._limit = 0
+        for values in (_pack(_take(self._values)), *_take(self._batches)):
+            outbox.add(wire.HISTOGRAM, self._key, values)
+
+
+class _Folded(_Instrument):
+    """Its values fold into one, which stays here while the outbox is full."""
+
+    def _hand_over(self, outbox: Outbox, kind: bytes, value: float) -> None:
+        if outbox.has_room(self._key) or not self._sender.hold(self):
+            outbox.add(kind, self._key, _pack([value]))
+        else:
+            self._values.insert(0, value)
+            self._limit = _FULL
+
+
+class Counter(_Folded):
+    """From `Client.counter`."""
+
+    def inc(self, amount: SupportsFloat = 1) -> None:
+        rise = float(amount)
+        if not 0 <= rise < math.inf:
+            raise ValueError(f"expected a finite amount that is not negative, got {amount!r}")
+        self._values.append(rise)
+        if len(self._values) > self._limit:
+            self._notify()
+
+    def _move_to(self, outbox: Outbox) -> None:
+        self._limit = 0
+        if rises := _take(self._values):
+            self._hand_over(outbox, wire.COUNTER, sum(rises))
+
+
+class Gauge(_Folded):
+    """From `Client.gauge`."""
+
+    def set(self, value: SupportsFloat) -> None:
+        self._values.append(float(value))
+        if len(self._values) > self._limit:
+            self._notify()
+
+    def _move_to(self, outbox: Outbox) -> None:
+        self._limit = 0
+        if values := _take(self._values):
+            self._hand_over(outbox, wire.GAUGE, values[-1])
+
+
+def _as_float64(values: Any) -> bytes:
+    try:
+        view = memoryview(values)
+    except (TypeError, ValueError):  # NumPy raises ValueError for a dtype with no buffer format
+        view = None
+    if view is None or view.format == "O":
+        if isinstance(values, str):
+            raise TypeError("expected numbers, got a str")
+        return _pack(list(map(float, values)))
+    with view:
+        if view.format in ("d", "<d"):
+            return view.tobytes()
+        order, code = view.format[:-1], view.format[-1]
+        if order not in ("", "@", "=", "<", ">", "!") or code not in "?bBhHiIlLqQnNefd":
+            raise TypeError(f"expected a buffer of real numbers, got format {view.format!r}")
+        count = view.nbytes // view.itemsize
+        return _pack(list(struct.unpack(f"{order}{count}{code}", view.tobytes())))

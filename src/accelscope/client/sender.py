@@ -1,0 +1,191 @@
+"""Moves one process's values to one agent.
+
+An instrument that has values puts itself on the `waiting` queue. A thread, which lives only while
+there is work, empties the queue four times a second. A caller whose instrument is full does the
+same, unless another is at it, so that a busy program need not wait for that thread to get the GIL.
+An observation waits for none of our locks, so one can be made from a signal handler.
+"""
+
+import atexit
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from contextlib import suppress
+from typing import Any, Protocol
+
+from accelscope.client.link import Link, Outcome, Target
+from accelscope.client.outbox import Outbox
+
+PERIOD_SECONDS = 0.25
+CLOSE_SECONDS = 1.0
+
+_IDLE_ROUNDS = 40
+_MAX_WAITING = 1024  # instruments
+_WORTH_A_DATAGRAM_BYTES = 30_000
+_PATIENCE_SECONDS = 0.1
+
+
+class Buffered(Protocol):
+    def _move_to(self, outbox: Outbox) -> None: ...
+
+    def _forget(self) -> None: ...
+
+
+class Sender:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.cache: dict[Any, Any] = {}  # instruments, by what a Client was asked for
+        self.instruments: weakref.WeakSet[Buffered] = weakref.WeakSet()
+        self._link: Link | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Start empty. After a fork, what was buffered is the parent's to send."""
+        self._disconnect()
+        self.outbox = Outbox()
+        self._waiting: deque[Buffered] = deque()
+        self._held: deque[Buffered] = deque()
+        self._lock = threading.Lock()
+        self._thread_runs = threading.Lock()
+        self._stalled = False
+        for instrument in list(self.instruments):
+            instrument._forget()
+
+    def enqueue(self, instrument: Buffered) -> None:
+        self._waiting.append(instrument)
+        if self._thread_runs.acquire(blocking=False):
+            _see_to_exit()
+            try:
+                threading.Thread(target=self._run, name="accelscope-client", daemon=True).start()
+            except RuntimeError:  # the interpreter is shutting down, or is out of threads
+                self._thread_runs.release()
+        if len(self._waiting) > _MAX_WAITING:
+            self.spill()
+
+    def hold(self, instrument: Buffered) -> bool:
+        """Ask the instrument again at each collection, unless too many are held already."""
+        if len(self._held) >= _MAX_WAITING:
+            return False
+        self._held.append(instrument)
+        return True
+
+    def spill(self) -> None:
+        """Collect, and send what can go at once."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._collect()
+                while self.outbox.bytes >= _WORTH_A_DATAGRAM_BYTES and self._send_one():
+                    pass
+            finally:
+                self._lock.release()
+
+    def flush(self, seconds: float, *, patient: bool) -> bool:
+        """Send everything. Unless `patient`, stop waiting for an agent that takes nothing."""
+        deadline = time.monotonic() + seconds
+        for _ in range(2):  # the second time finds an agent that has restarted
+            self._connect()
+            while self._lock.acquire(timeout=max(0, deadline - time.monotonic())):
+                try:
+                    self._collect()
+                    while self.outbox and self._send_one():
+                        pass
+                    link, done = self._link, not (self.outbox or self._held)
+                finally:
+                    self._lock.release()
+                left = deadline - time.monotonic()
+                if done or link is None or left <= 0 or (self._stalled and not patient):
+                    break
+                self._stalled = not link.wait(left if patient else min(left, _PATIENCE_SECONDS))
+            else:
+                return False
+        return done
+
+    def close(self) -> bool:
+        done = self.flush(CLOSE_SECONDS, patient=True)
+        if self._lock.acquire(blocking=False):
+            self._disconnect()
+            self._lock.release()
+        return done
+
+    @property
+    def _has_work(self) -> bool:
+        return bool(self._waiting or self._held or self.outbox)
+
+    def _run(self) -> None:
+        self._connect()
+        idle_rounds, began = 0, time.monotonic()
+        while idle_rounds < _IDLE_ROUNDS or self._must_stay():
+            time.sleep(max(0, began + PERIOD_SECONDS - time.monotonic()))
+            began, idle_rounds = time.monotonic(), idle_rounds + 1
+            if self._has_work:
+                idle_rounds = 0
+                self.flush(PERIOD_SECONDS, patient=True)
+
+    def _must_stay(self) -> bool:
+        """Give up the thread's place, unless work came while it was still taken."""
+        self._thread_runs.release()
+        return self._has_work and self._thread_runs.acquire(blocking=False)
+
+    def _collect(self) -> None:
+        for queue in (self._held, self._waiting):
+            for _ in range(len(queue)):
+                queue.popleft()._move_to(self.outbox)
+
+    def _send_one(self) -> bool:
+        if self._link is None:
+            return False
+        outcome = self.outbox.send_one(self._link)
+        if outcome is Outcome.SENT:
+            self._stalled = False
+        elif outcome is not Outcome.BUSY:
+            self._disconnect()  # a restarted agent has a new socket, and maybe a new address
+        return outcome is Outcome.SENT
+
+    def _connect(self) -> None:
+        if self._link is None and self._has_work:
+            with suppress(OSError):
+                link = Link(self.target)
+                if self._link is None:
+                    self._link = link
+                else:
+                    link.close()
+
+    def _disconnect(self) -> None:
+        link, self._link = self._link, None
+        if link is not None:
+            link.close()
+
+
+# One for each agent, so that a Client made for each request costs no thread and no socket.
+_senders: dict[Target, Sender] = {}
+_hooked_pids: list[int] = []
+
+
+def sender_for(target: Target) -> Sender:
+    if target not in _senders:
+        if not _senders:
+            os.register_at_fork(after_in_child=_reset_all)
+            atexit.register(_close_all)
+        _senders.setdefault(target, Sender(target))
+    return _senders[target]
+
+
+def _see_to_exit() -> None:
+    """A multiprocessing worker ends without atexit, and has dropped its parent's finalizers."""
+    util = sys.modules.get("multiprocessing.util")
+    if util is not None and os.getpid() not in _hooked_pids:
+        _hooked_pids.append(os.getpid())
+        util.Finalize(None, _close_all, exitpriority=-100)
+
+
+def _reset_all() -> None:
+    for sender in list(_senders.values()):
+        sender.reset()
+
+
+def _close_all() -> None:
+    for sender in list(_senders.values()):
+        sender.close()

@@ -1,0 +1,2 @@
+"""Applications' metrics: `listener` reads datagrams, `statsd` and `batches` parse them, and
+`registry` holds the series."""

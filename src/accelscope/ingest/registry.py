@@ -1,0 +1,191 @@
+"""Applications' series: admits new ones within the limits, and lets idle ones go."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from accelscope.config.schema import Buckets, Statsd
+from accelscope.histogram.accumulator import Accumulator
+from accelscope.histogram.layout import Layout
+from accelscope.ingest import metrics, names
+from accelscope.ingest.policy import Policies, Policy
+from accelscope.ingest.refusals import Refusals, RefusedError
+from accelscope.ingest.series import Samples, Scalar
+from accelscope.model.metrics import Family, Labels, MetricType, OpenMetric
+
+_HELP = "Sent by an application."
+_MAX_CACHE_BYTES = 4 << 20
+_CACHE_ENTRY_BYTES = 400  # apart from the key's text
+
+
+class Address(NamedTuple):
+    """Which series a line or a record is for, as the application spelled it."""
+
+    name: str
+    kind: MetricType
+    tags: Iterable[tuple[str, str]]
+    is_timer: bool = False
+
+
+@dataclass(slots=True)
+class _Family:
+    metric: OpenMetric
+    sent_name: str
+    stem: str
+    policy: Policy
+    series: dict[Labels, Scalar | Samples] = field(default_factory=dict)
+
+    @property
+    def cost(self) -> int:
+        """The lines that one series takes in a scrape: its buckets, +Inf, the sum and the count."""
+        return len(self.policy.buckets.edges) + 3 if self.metric.type == "histogram" else 1
+
+
+class Registry:
+    """Owned by one event loop."""
+
+    def __init__(
+        self, settings: Statsd, buckets: Buckets, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._settings = settings
+        self._policies = Policies(settings.rules, buckets)
+        self._clock = clock
+        self._families: dict[str, _Family] = {}
+        self._claims: dict[str, _Family] = {}
+        self._histograms: dict[Samples, str] = {}
+        self._accumulators: dict[Buckets, Accumulator[Samples]] = {}
+        self._caches: list[dict[Any, Any]] = []
+        self._cached_bytes = 0
+        self._next_sweep = 0.0
+        self._exposed = self._expired = self._samples = 0
+        self.client_dropped = 0.0
+        self.refusals = Refusals(clock)
+
+    def new_cache(self) -> dict[Any, Any]:
+        """For a parser's short cuts to series. It is emptied when one of them may have gone."""
+        self._caches.append({})
+        return self._caches[-1]
+
+    def make_room_in_caches(self, key_bytes: int) -> None:
+        if self._cached_bytes > _MAX_CACHE_BYTES:
+            self._clear_caches()
+        self._cached_bytes += key_bytes + _CACHE_ENTRY_BYTES
+
+    def resolve(self, address: Address) -> tuple[Scalar | Samples, Policy]:
+        """The series, which is made if it is new. Raises RefusedError."""
+        stem = names.metric_stem(address.name, address.kind, address.is_timer)
+        family = self._families.get(stem) or self._new_family(address, stem)
+        if family.metric.type != address.kind:
+            raise RefusedError("type_conflict", f"{stem} is a {family.metric.type} already")
+        if family.sent_name != address.name:
+            raise RefusedError("name_collision", f"{family.sent_name!r} became {stem} first")
+        labels = names.labels_of(address.tags, family.policy.drops)
+        return family.series.get(labels) or self._admit(family, labels), family.policy
+
+    def flush(self) -> None:
+        """Bin what has come in."""
+        now = self._clock()
+        for series in self._histograms:
+            if count := series.hand_over():
+                series.seen_at = now
+                self._samples += count
+        for accumulator in self._accumulators.values():
+            accumulator.flush()
+            for series, count in accumulator.take_dropped().items():
+                self._samples -= count
+                error = RefusedError("not_finite", "expected finite numbers")
+                self.refusals.note(error, self._histograms[series].encode(), count)
+
+    def tick(self) -> None:
+        self.flush()
+        if self._clock() >= self._next_sweep:
+            self._sweep()
+
+    def families(self) -> Iterator[Family]:
+        self.flush()
+        self._sweep()
+        for family in self._families.values():
+            series = ((labels, _value(each)) for labels, each in family.series.items())
+            yield Family(family.metric, tuple(series))
+        reasons = self.refusals.counts.items()
+        yield Family(metrics.REJECTED, tuple(((reason,), count) for reason, count in reasons))
+        for metric, value in (
+            (metrics.SAMPLES, self._samples),
+            (metrics.CLIENT_DROPPED, self.client_dropped),
+            (metrics.SERIES, self._exposed),
+            (metrics.SERIES_LIMIT, self._settings.max_series),
+            (metrics.EXPIRED, self._expired),
+        ):
+            yield Family(metric, (((), value),))
+
+    def _new_family(self, address: Address, stem: str) -> _Family:
+        """It is not kept until it has a series."""
+        for claimed in names.claimed_names(stem, address.kind):
+            if (owner := self._claims.get(claimed)) is not None:
+                raise RefusedError("name_collision", f"{claimed} belongs to {owner.sent_name!r}")
+        name = f"{stem}_total" if address.kind == "counter" else stem
+        policy = self._policies.of(address.name, name)
+        return _Family(OpenMetric(name, address.kind, _HELP), address.name, stem, policy)
+
+    def _admit(self, family: _Family, labels: Labels) -> Scalar | Samples:
+        if (len(family.series) + 1) * family.cost > self._settings.max_series_per_metric:
+            detail = (
+                "statsd.max_series_per_metric is reached; a rule can drop the label that varies"
+            )
+            raise RefusedError("metric_series_limit", detail)
+        if self._exposed + family.cost > self._settings.max_series:
+            raise RefusedError("series_limit", "statsd.max_series is reached")
+        if not family.series:
+            self._families[family.stem] = family
+            for claimed in names.claimed_names(family.stem, family.metric.type):
+                self._claims[claimed] = family
+        series: Scalar | Samples
+        if family.metric.type == "histogram":
+            series = Samples(self._clock(), self._accumulator(family.policy.buckets))
+            self._histograms[series] = family.sent_name
+        else:
+            series = Scalar(self._clock())
+        family.series[labels] = series
+        self._exposed += family.cost
+        return series
+
+    def _accumulator(self, buckets: Buckets) -> Accumulator[Samples]:
+        """One for all metrics with these buckets, so that they are binned together."""
+        if buckets not in self._accumulators:
+            layout = Layout(buckets.edges, buckets.resolution, buckets.max_buckets)
+            self._accumulators[buckets] = Accumulator(layout)
+        return self._accumulators[buckets]
+
+    def _sweep(self) -> None:
+        now, timeout = self._clock(), self._settings.idle_timeout
+        self._next_sweep = now + timeout / 10
+        for family in list(self._families.values()):
+            for labels, series in list(family.series.items()):
+                if isinstance(series, Scalar) and series.taken:
+                    self._samples += series.taken
+                    series.seen_at, series.taken = now, 0
+                elif now - series.seen_at > timeout:
+                    self._remove(family, labels)
+
+    def _remove(self, family: _Family, labels: Labels) -> None:
+        series = family.series.pop(labels)
+        if isinstance(series, Samples):
+            series.accumulator.remove(series)
+            del self._histograms[series]
+        if not family.series:
+            del self._families[family.stem]
+            for claimed in names.claimed_names(family.stem, family.metric.type):
+                del self._claims[claimed]
+        self._exposed -= family.cost
+        self._expired += family.cost
+        self._clear_caches()
+
+    def _clear_caches(self) -> None:
+        self._cached_bytes = 0
+        for cache in self._caches:
+            cache.clear()
+
+
+def _value(series: Scalar | Samples) -> Any:
+    return series.value if isinstance(series, Scalar) else series.accumulator.distribution(series)

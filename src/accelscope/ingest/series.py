@@ -1,0 +1,77 @@
+"""One series of an application, of each type."""
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from accelscope.histogram.accumulator import Accumulator
+from accelscope.ingest.refusals import RefusedError
+
+
+def check_values(values: Iterable[float], are_rises: bool) -> None:
+    for value in values:
+        if not math.isfinite(value):
+            raise RefusedError("not_finite", "expected a finite number")
+        if are_rises and value < 0:
+            raise RefusedError("negative_counter", "a counter only rises; use a gauge")
+
+
+class Scalar:
+    """A counter or a gauge."""
+
+    __slots__ = ("seen_at", "taken", "value")
+
+    def __init__(self, now: float) -> None:
+        self.seen_at = now
+        self.taken = 0  # values since the last tick
+        self.value = 0.0
+
+    def set(self, value: float) -> None:
+        if not math.isfinite(value):
+            raise RefusedError("not_finite", "the total would not be finite")
+        self.value = value
+        self.taken += 1
+
+    def rise(self, amount: float) -> None:
+        if not amount >= 0:
+            check_values([amount], are_rises=True)
+        self.set(self.value + amount)
+
+
+class Samples:
+    """A histogram's values that are not binned yet. Parsers append to the two arrays directly."""
+
+    __slots__ = ("_fraction", "_weighted", "accumulator", "milliseconds", "plain", "seen_at")
+
+    def __init__(self, now: float, accumulator: "Accumulator[Samples]") -> None:
+        self.seen_at = now
+        self.accumulator = accumulator
+        self.plain = array("d")
+        self.milliseconds = array("d")
+        self._weighted: defaultdict[int, list[float]] = defaultdict(list)
+        self._fraction = 0.5
+        accumulator.add(self, ())
+
+    def add_sampled(self, value: float, rate: float) -> None:
+        """Count it 1/rate times. Counts are whole, so the fraction carries to the next value."""
+        weight, self._fraction = divmod(self._fraction + 1 / rate, 1)
+        self._weighted[int(weight)].append(value)
+
+    def hand_over(self) -> int:
+        """Move the values to the accumulator, and say how many there were."""
+        count = len(self.plain) + len(self.milliseconds)
+        if self.plain:
+            self.accumulator.add(self, np.array(self.plain))
+            del self.plain[:]
+        if self.milliseconds:
+            with np.errstate(invalid="ignore"):
+                self.accumulator.add(self, np.array(self.milliseconds) / 1000)
+            del self.milliseconds[:]
+        while self._weighted:
+            weight, values = self._weighted.popitem()
+            self.accumulator.add(self, values, weight)
+            count += len(values)
+        return count
