@@ -32,6 +32,7 @@ lint: .venv-test/lint
 
 bench: .venv-test/bench
 	.venv-test/bin/python -m benchmarks.binning
+	.venv-test/bin/python -m benchmarks.ingest
 
 clean:
 	rm -rf .venv .venv-test .tools build dist src/*.egg-info src/accelscope/histogram/*.so

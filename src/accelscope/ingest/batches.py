@@ -24,7 +24,7 @@ class BatchParser:
 
     def feed(self, datagram: bytes) -> Iterator[None]:
         """Take a datagram, pausing after each record."""
-        note, view = self._registry.refusals.note, memoryview(datagram)
+        note = self._registry.refusals.note
         if not datagram.startswith(wire.HEADER):
             note(RefusedError("unsupported", "a batch of another version"), datagram[:4])
             return
@@ -37,7 +37,7 @@ class BatchParser:
             key, end = datagram[key_start:start], start + 8 * count
             series = self._known.get((kind, key))
             if isinstance(series, Samples):
-                series.plain.frombytes(view[start:end])
+                series.add_packed(datagram, start, count)
             elif count:
                 try:
                     self._take(kind, key, array("d", datagram[start:end]))

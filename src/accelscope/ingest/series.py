@@ -10,6 +10,8 @@ import numpy as np
 from accelscope.histogram.accumulator import Accumulator
 from accelscope.ingest.refusals import RefusedError
 
+_WORTH_AN_ARRAY = 128  # values
+
 
 def check_values(values: Iterable[float], are_rises: bool) -> None:
     for value in values:
@@ -44,7 +46,15 @@ class Scalar:
 class Samples:
     """A histogram's values that are not binned yet. Parsers append to the two arrays directly."""
 
-    __slots__ = ("_fraction", "_weighted", "accumulator", "milliseconds", "plain", "seen_at")
+    __slots__ = (
+        "_fraction",
+        "_handed",
+        "_weighted",
+        "accumulator",
+        "milliseconds",
+        "plain",
+        "seen_at",
+    )
 
     def __init__(self, now: float, accumulator: "Accumulator[Samples]") -> None:
         self.seen_at = now
@@ -53,7 +63,16 @@ class Samples:
         self.milliseconds = array("d")
         self._weighted: defaultdict[int, list[float]] = defaultdict(list)
         self._fraction = 0.5
+        self._handed = 0
         accumulator.add(self, ())
+
+    def add_packed(self, datagram: bytes, offset: int, count: int) -> None:
+        """Take float64 values. Many are read where they are, and a few are gathered."""
+        if count < _WORTH_AN_ARRAY:
+            self.plain.frombytes(datagram[offset : offset + 8 * count])
+        else:
+            self.accumulator.add(self, np.frombuffer(datagram, np.float64, count, offset))
+            self._handed += count
 
     def add_sampled(self, value: float, rate: float) -> None:
         """Count it 1/rate times. Counts are whole, so the fraction carries to the next value."""
@@ -62,13 +81,12 @@ class Samples:
 
     def hand_over(self) -> int:
         """Move the values to the accumulator, and say how many there were."""
-        count = len(self.plain) + len(self.milliseconds)
+        count, self._handed = self._handed + len(self.plain) + len(self.milliseconds), 0
         if self.plain:
             self.accumulator.add(self, np.array(self.plain))
             del self.plain[:]
         if self.milliseconds:
-            with np.errstate(invalid="ignore"):
-                self.accumulator.add(self, np.array(self.milliseconds) / 1000)
+            self.accumulator.add(self, np.array(self.milliseconds) / 1000)
             del self.milliseconds[:]
         while self._weighted:
             weight, values = self._weighted.popitem()
