@@ -58,6 +58,7 @@ def one_feature(size: int) -> dict[str, float]:
         "**C**, arbitrary edges": ours(batches, ARBITRARY, "c"),
         "**C**, uniform edges": ours(batches, UNIFORM, "c"),
         "**C**, float32": ours(batches.astype(np.float32), ARBITRARY, "c"),
+        "**C**, 1% NaN": ours(np.where(batches < TOP / 100, np.nan, batches), ARBITRARY, "c"),
         "**C**, every sample in one bin": ours(np.full_like(batches, 333), ARBITRARY, "c"),
         "**C**, edges on both sides of zero": ours(batches - 300, ARBITRARY - 300, "c"),
         "**C**, edges too close for a table": ours(batches, CROWDED, "c"),

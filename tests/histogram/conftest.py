@@ -26,7 +26,7 @@ def _use_cupy(patch, real):
     if real:
         cupy = pytest.importorskip("cupy")
         if not cupy.is_available():
-            pytest.skip("no CUDA device")
+            pytest.skip(f"{cupy.__name__} finds no GPU, or needs a newer driver than this one")
     else:
         program("g++")
         patch.setitem(sys.modules, "cupy", fake_cupy)

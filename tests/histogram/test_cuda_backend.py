@@ -89,6 +89,28 @@ def test_work_queued_on_a_torch_stream_ends_before_the_binning(make_kernel, dtyp
 
 
 @on_gpu
+def test_work_queued_on_the_maker_s_stream_ends_before_the_binning(make_kernel):
+    cupy, kernel = sys.modules["cupy"], HistogramKernel(1, 2, 0, edges=[1])
+    slow_fill = cupy.RawKernel(
+        'extern "C" __global__ void fill(double *x) {'
+        "for (long long start = clock64(); clock64() - start < 1000000000;); x[threadIdx.x] = 2; }",
+        "fill",
+    )
+    samples, stream = cupy.zeros(32), cupy.cuda.Stream(non_blocking=True)
+
+    class Foreign:
+        __dlpack_device__ = samples.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            with stream:
+                return samples.__dlpack__(**options)
+
+    kernel.execute(Foreign())  # compiles
+    slow_fill((1,), (32,), (samples,), stream=stream)
+    assert kernel.execute(Foreign()).counts.tolist() == [[0, 32]]
+
+
+@on_gpu
 def test_a_jax_array(make_kernel, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     samples = pytest.importorskip("jax.numpy").arange(1000.0)

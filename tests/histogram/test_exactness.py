@@ -153,6 +153,11 @@ def test_threads_share_a_large_input(make_kernel, rows):
     check(make_kernel, samples, edges, lengths, threads=3)
 
 
+def test_a_large_transposed_table(make_kernel):
+    samples = np.random.default_rng(0).uniform(0, 900, (30_001, 5)).T
+    check(make_kernel, samples, EDGES["uniform"][0], lengths=[30_001, 0, 7, 6553, 20_000])
+
+
 def test_totals_carry_past_32_bits(make_kernel):
     kernel, totals = make_kernel(1, 2, 0, edges=[1]), Totals.zeros(1, 2)
     totals.counts[:] = totals.dropped[:] = 2**32 - 1
@@ -163,7 +168,7 @@ def test_totals_carry_past_32_bits(make_kernel):
 
 
 @settings(max_examples=60)
-@given(values=st.lists(st.floats(), max_size=8), width=st.sampled_from([8, 5000]))
+@given(values=st.lists(st.floats(), max_size=8), width=st.sampled_from([8, 20_000]))
 def test_with_no_edges_the_counts_are_exact_for_the_edges_found(make_kernel, values, width):
     samples = np.array([np.resize(np.array(values, float), width), np.arange(width)])
     result = make_kernel(2, 7, width).execute(samples)

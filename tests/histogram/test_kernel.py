@@ -1,4 +1,5 @@
 import re
+import subprocess
 import sys
 import threading
 import tracemalloc
@@ -85,6 +86,28 @@ def test_one_feature_takes_a_flat_list_and_no_state_is_kept():
 def test_masked_samples_are_dropped():
     result = HistogramKernel(1, 2, 3, edges=[1]).execute(np.ma.masked_equal([0, -999, 5], -999))
     assert (result.counts.tolist(), result.dropped.tolist()) == ([[1, 1]], [1])
+
+
+def test_a_list_of_masked_rows_keeps_its_masks():
+    rows = [[1, 2], np.ma.array([1, 9], mask=[0, 1])]
+    assert HistogramKernel(2, 2, 2, edges=[1]).execute(rows).sums.tolist() == [3, 1]
+
+
+def test_an_array_that_names_no_device_is_read_from_the_host():
+    class Sharded(list):
+        def __dlpack_device__(self):
+            raise BufferError("only for unsharded arrays")
+
+    assert HistogramKernel(1, 2, 2, edges=[1]).execute(Sharded([0, 5])).counts.tolist() == [[1, 1]]
+
+
+def test_a_large_input_is_binned_while_the_interpreter_exits():
+    code = (
+        "import accelscope, atexit, numpy\n"
+        "kernel = accelscope.HistogramKernel(1, 2, 0, edges=[1], threads=2)\n"
+        "atexit.register(lambda: print(kernel.execute(numpy.ones(3_000_000)).counts))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code]).split()[0] == b"[[3000000"
 
 
 def test_threads_may_share_a_kernel(backend):

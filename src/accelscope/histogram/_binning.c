@@ -119,33 +119,33 @@ ALWAYS_INLINE void count_keys(const Row *row, const u64 *keys, i64 n, const char
     for (; i < n; i++) counts[bin_of_key(cells, shift, keys[i])]++;
 }
 
-ALWAYS_INLINE void count_one_by_one(Row *row, const double *values, i64 n) {
-    double sum = 0;
+/* Moves the finite values to the front of the buffer, and says how many they are. */
+ALWAYS_INLINE i64 keep_finite(Row *row, const double *values, i64 n, double *buffer) {
+    i64 kept = 0;
     for (i64 i = 0; i < n; i++) {
-        if (is_finite(values[i])) {
-            row->counts[bin_of(row->rule, row->table, row->edges, row->n_bins - 1, values[i])]++;
-            sum += values[i];
-        } else {
-            row->dropped++;
-        }
+        const double value = values[i];
+        buffer[kept] = value;
+        kept += is_finite(value);
     }
-    row->sum += sum;
+    row->dropped += n - kept;
+    return kept;
 }
 
 /* Each step is taken for the whole block, because one value's steps wait for each other. */
-static void count_by_search(Row *row, const double *values, i64 n, u64 *bins) {
+static double count_by_search(Row *row, const double *values, i64 n, u64 *bins) {
     memset(bins, 0, (size_t)n * sizeof *bins);
     for (u64 left = (u64)row->n_bins; left > 1; left -= left / 2)
         for (i64 i = 0; i < n; i++) bins[i] = bisect(row->edges, bins[i], left, values[i]);
     double sum = 0;
-    i64 dropped = 0;
-    for (i64 i = 0; i < n; i++) {
-        if (is_finite(values[i]))
-            row->counts[bins[i]]++, sum += values[i];
-        else
-            dropped++;
-    }
-    row->sum += sum, row->dropped += dropped;
+    for (i64 i = 0; i < n; i++) row->counts[bins[i]]++, sum += values[i];
+    return sum;
+}
+
+ALWAYS_INLINE double keys_in_mode(MakeKeys make_keys, Rule rule, const double *values, i64 n,
+                                  u64 *keys) {
+    if (rule.mode == MODE_POSITIVE) return make_keys(rule, values, n, keys);
+    rule.mode = MODE_SIGNED; /* as it is: now each call is compiled with its mode known */
+    return make_keys(rule, values, n, keys);
 }
 
 ALWAYS_INLINE void bin_row(Row *row, MakeKeys make_keys) {
@@ -153,25 +153,20 @@ ALWAYS_INLINE void bin_row(Row *row, MakeKeys make_keys) {
     _Alignas(32) u64 keys[BLOCK];
     const Rule rule = row->rule;
     for (i64 done = 0; done < row->length; done += BLOCK) {
-        const i64 n = row->length - done < BLOCK ? row->length - done : BLOCK;
+        i64 n = row->length - done < BLOCK ? row->length - done : BLOCK;
         const char *block = row->samples + done * row->stride;
         const double *values = load_block(row, block, n, buffer);
-        double sum;
-        /* The same call twice: each is compiled with its mode known. */
-        if (rule.mode == MODE_POSITIVE) {
-            sum = make_keys(rule, values, n, keys);
-        } else if (rule.mode == MODE_SIGNED) {
-            sum = make_keys(rule, values, n, keys);
-        } else {
-            count_by_search(row, values, n, keys);
+        if (rule.mode == MODE_SEARCH) {
+            row->sum += count_by_search(row, buffer, keep_finite(row, values, n, buffer), keys);
             continue;
         }
-        if (is_finite(sum)) {
-            row->sum += sum;
-            count_keys(row, keys, n, block);
-        } else {
-            count_one_by_one(row, values, n);
+        double sum = keys_in_mode(make_keys, rule, values, n, keys);
+        if (!is_finite(sum)) {
+            n = keep_finite(row, values, n, buffer);
+            sum = keys_in_mode(make_keys, rule, buffer, n, keys);
         }
+        row->sum += sum;
+        count_keys(row, keys, n, block);
     }
 }
 

@@ -59,7 +59,10 @@ def checked_rows(samples: Any, n_features: int) -> Any:
     dtype = samples.dtype
     # Rounding a long double to float64 could move it across an edge.
     if (dtype.kind not in "fiub" or dtype.itemsize > 8) and dtype.name != "bfloat16":
-        raise TypeError(f"expected samples that are real numbers of at most 64 bits, got {dtype}")
+        raise TypeError(
+            "expected samples that are real numbers of at most 64 bits, with NaN for a missing "
+            f"one, got dtype {dtype}"
+        )
     if samples.ndim == 2 and len(samples) == n_features:
         return samples
     if samples.ndim == 1 and n_features == 1:

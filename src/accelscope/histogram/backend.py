@@ -49,16 +49,28 @@ class Backend(Protocol):
 
 
 def is_on_gpu(samples: Any) -> bool:
-    if hasattr(samples, "__dlpack_device__"):
+    """Whether all of it is on one NVIDIA GPU."""
+    if not hasattr(samples, "__dlpack_device__"):
+        return hasattr(samples, "__cuda_array_interface__")
+    try:
         return samples.__dlpack_device__()[0] in _DLPACK_CUDA
-    return hasattr(samples, "__cuda_array_interface__")
+    except (BufferError, RuntimeError, ValueError):  # sharded, or on a device that DLPack lacks
+        return False
+
+
+def detached(samples: Any) -> Any:
+    """PyTorch exports no tensor that needs a gradient."""
+    return samples.detach() if getattr(samples, "requires_grad", None) is True else samples
 
 
 def as_host_array(samples: Any) -> NDArray[Any]:
-    if hasattr(samples, "filled"):  # a masked array: asarray would unmask it
-        samples = samples.astype(np.float64, casting="safe").filled(np.nan)
     try:
-        return np.asarray(samples)
+        # asarray would unmask these.
+        if isinstance(samples, list | tuple) and any(map(np.ma.isMaskedArray, samples)):
+            samples = np.ma.stack(samples)
+        if np.ma.isMaskedArray(samples):
+            samples = np.ma.filled(samples.astype(np.float64, casting="safe"), np.nan)
+        return np.asarray(detached(samples))
     except ValueError as error:
         raise ValueError(
             "expected samples with rows of equal length; pad ragged rows and pass `lengths`"

@@ -1,6 +1,8 @@
 """The `c` back end: feeds the extension module, from several threads when the input is large."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from functools import partial
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,8 @@ from accelscope.histogram.plan import Plan
 
 SAMPLES_PER_THREAD = 1 << 20  # about five times the cost of starting the thread
 _TWO_THREADS = 2 * SAMPLES_PER_THREAD
-_THREAD_OBJECT_BYTES = 8192  # a Thread, its Future and their locks, by tracemalloc
+_THREAD_OBJECT_BYTES = 4096  # a Thread and its locks, by tracemalloc
+_CACHED = 1 << 15  # samples that fit in an L2 cache
 
 _READ_IN_PLACE = (np.dtype(np.float64), np.dtype(np.float32))
 
@@ -36,25 +39,35 @@ class CBackend(HostBackend):
         threads = self._threads(samples.size)
         n_rows, width = samples.shape
 
-        def add_columns(part: int) -> Totals:
-            left, right = width * part // threads, width * (part + 1) // threads
-            own = Totals.zeros(*totals.counts.shape)
-            _add(plan, samples[:, left:right], None if lengths is None else lengths - left, own)
-            return own
-
-        def add_rows(part: int) -> None:
-            rows = slice(n_rows * part // threads, n_rows * (part + 1) // threads)
-            row_lengths = None if lengths is None else lengths[rows]
-            _add(plan.rows(rows), samples[rows], row_lengths, totals.rows(rows))
-
-        with ThreadPoolExecutor(threads, "accelscope-binning") as pool:
-            if _splits_by_row(n_rows, threads):
-                list(pool.map(add_rows, range(threads)))
-                return
-            with np.errstate(over="ignore", invalid="ignore"):
-                for own in pool.map(add_columns, range(threads)):
-                    for total, part in zip(totals, own, strict=True):
-                        np.add(total, part, out=total)
+        if _splits_by_row(n_rows, threads):
+            cuts = [
+                slice(n_rows * n // threads, n_rows * (n + 1) // threads) for n in range(threads)
+            ]
+            _together(
+                partial(
+                    _add,
+                    plan.rows(cut),
+                    samples[cut],
+                    None if lengths is None else lengths[cut],
+                    totals.rows(cut),
+                )
+                for cut in cuts
+            )
+            return
+        parts = [Totals.zeros(*totals.counts.shape) for _ in range(threads)]
+        _together(
+            partial(
+                _add,
+                plan,
+                *_columns(samples, lengths, width * n // threads, width * (n + 1) // threads),
+                own,
+            )
+            for n, own in enumerate(parts)
+        )
+        with np.errstate(over="ignore", invalid="ignore"):
+            for own in parts:
+                for total, part in zip(totals, own, strict=True):
+                    np.add(total, part, out=total)
 
     def scratch_bytes(self, n_features: int, n_bins: int, n_samples: int) -> int:
         threads = self._threads(n_features * n_samples)
@@ -72,9 +85,49 @@ def _splits_by_row(n_rows: int, threads: int) -> bool:
     return n_rows >= 8 * threads
 
 
+def _together(jobs: Iterable[Callable[[], None]]) -> None:
+    """ThreadPoolExecutor would refuse all work once the main thread has ended."""
+    failures: list[BaseException] = []
+
+    def run(job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:  # noqa: BLE001 - a worker's boundary
+            failures.append(error)
+
+    own, *others = jobs
+    threads = []
+    for job in others:
+        thread = Thread(target=run, args=[job], name="accelscope-binning")
+        try:
+            thread.start()
+            threads.append(thread)
+        except RuntimeError:  # the interpreter is shutting down, or is out of threads
+            job()
+    own()
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise failures[0]
+
+
+def _columns(
+    samples: NDArray[Any], lengths: Lengths, left: int, right: int
+) -> tuple[NDArray[Any], Lengths]:
+    return samples[:, left:right], None if lengths is None else lengths - left
+
+
 def _add(plan: Plan, samples: NDArray[Any], lengths: Lengths, totals: Totals) -> None:
-    if samples.dtype in _READ_IN_PLACE:
-        _binning.add(samples, *plan, *totals, lengths)
-    else:
+    if samples.dtype not in _READ_IN_PLACE:
         for rows, values, tile_lengths in tiles(samples, lengths):
             _binning.add(values, *plan.rows(rows), *totals.rows(rows), tile_lengths)
+    elif (
+        samples.size > _CACHED and len(samples) > 1 and 0 < samples.strides[0] < samples.strides[1]
+    ):
+        # A transposed table: row by row, each pass would fetch the whole of it from memory.
+        step = max(256, _CACHED // len(samples))
+        for left in range(0, samples.shape[1], step):
+            columns, ends = _columns(samples, lengths, left, left + step)
+            _binning.add(columns, *plan, *totals, ends)
+    else:
+        _binning.add(samples, *plan, *totals, lengths)

@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from accelscope.histogram.backend import Lengths, Ranges, Totals, as_host_array, is_on_gpu
+from accelscope.histogram.backend import Lengths, Ranges, Totals, as_host_array, detached, is_on_gpu
 from accelscope.histogram.plan import Plan
 
 _THREADS = 256  # as in binning.cu
@@ -44,10 +44,8 @@ class CudaBackend:
             return samples
         if not is_on_gpu(samples):
             return cupy.asarray(as_host_array(samples))
-        if getattr(samples, "requires_grad", False):  # PyTorch exports no tensor that does
-            samples = samples.detach()
         has_dlpack = hasattr(samples, "__dlpack__")
-        return cupy.from_dlpack(samples) if has_dlpack else cupy.asarray(samples)
+        return cupy.from_dlpack(detached(samples)) if has_dlpack else cupy.asarray(samples)
 
     def add(self, plan: Plan, samples: Any, lengths: Lengths, totals: Totals) -> None:
         n_rows, n_bins = totals.counts.shape

@@ -18,7 +18,7 @@ from accelscope.histogram.plan import Plan, make_plan
 BACKENDS = ("auto", "c", "numpy", "cuda")
 
 _DEFAULT_MAX_THREADS = 8  # past this, memory bandwidth is the limit
-_TABLE_PAYS_AFTER = 4096  # samples; for fewer, bisection is over before a table is built
+_TABLE_PAYS_AFTER = 16384  # samples; for fewer, bisection is over before a table is built
 _CALIBRATION_SECONDS = 0.02
 
 Planned = tuple[Plan, NDArray[np.float64]]  # and its edges as a result shows them
