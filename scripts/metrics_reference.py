@@ -16,7 +16,7 @@ def declared() -> list[Metric]:
     metrics = {signal.metric for signal in SIGNALS.values()}
     for module in pkgutil.walk_packages(accelscope.__path__, "accelscope."):
         if (
-            module.name.split(".")[1] in ("ingest", "model", "sources")
+            module.name.split(".")[1] in ("ingest", "model", "sources", "xla")
             and "child" not in module.name
         ):
             names = vars(importlib.import_module(module.name))

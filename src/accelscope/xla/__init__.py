@@ -1,0 +1,1 @@
+"""XLA profiles: their readers, the roofline, and the watcher of a log folder."""
