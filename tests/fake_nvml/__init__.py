@@ -9,18 +9,19 @@
             gpu.fail("nvmlDeviceGetFanSpeed", pynvml.NVML_ERROR_NO_PERMISSION)
             gpu.delay(EVERY_CALL, math.inf)
             gpu.heal()
+            gpu.xid(79)  # see also unplug, slice, power_state and the driver's reload
 
 The driver takes the same `fail`, `delay`, `crash`, `heal` and `calls`, for all GPUs and for the
 calls that name none. `install(without=[...])` builds an older driver, and `uninstall()` leaves
 none. Functions go by their exported names, such as `nvmlInitWithFlags`.
 
-To add a call, write it in nvml.c, starting with `ENTER`, and give its values to the cards.
+To add a call, write it in a .c file, starting with `ENTER`, and give its values to the cards.
 
 The fake checks the ABI and the control flow. Its behaviour is only what we believe of the driver.
 """
 
 from tests.fake_nvml.cards import GEFORCE, H100, L40S
-from tests.fake_nvml.control import EVERY_CALL, FakeDriver, FakeGpu
+from tests.fake_nvml.control import EVERY_CALL, FakeDriver, FakeGpu, Slice
 from tests.fake_nvml.library import CannotBuildError
 from tests.fake_nvml.waveforms import Waveform, recorded, square, steady
 
@@ -32,6 +33,7 @@ __all__ = [
     "CannotBuildError",
     "FakeDriver",
     "FakeGpu",
+    "Slice",
     "Waveform",
     "recorded",
     "square",

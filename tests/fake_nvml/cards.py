@@ -6,6 +6,17 @@ assumed: no capture has them.
 
 MIB = 2**20
 
+ECC = ("ecc_corrected", "ecc_uncorrected", "ecc_lifetime_corrected", "ecc_lifetime_uncorrected")
+ROWS = ("rows_corrected", "rows_uncorrected", "rows_pending", "rows_failed")
+PAGES = ("pages_corrected", "pages_uncorrected", "pages_pending")
+SINCE_LOAD = (
+    *("ecc_corrected", "ecc_uncorrected"),
+    *("power_cap_ns", "sync_boost_ns", "sw_thermal_ns", "hw_thermal_ns", "power_brake_ns"),
+    *("pcie_replays", "pcie_correctable", "pcie_non_fatal", "pcie_fatal"),
+    # Of each link. Traffic is in KiB, or in bytes from Blackwell on.
+    *("nvlink_tx", "nvlink_rx", "nvlink_crc", "nvlink_replays", "nvlink_recoveries"),
+)
+
 H100 = {
     "name": "NVIDIA H100 80GB HBM3",
     "compute_capability": 90,
@@ -29,6 +40,24 @@ H100 = {
     "buffer_ends_us": None,  # a monotonic time, after which the buffer gets no new sample
     "instant_period_us": 100_000,
     "average_window_us": 1_000_000,  # of nvmlDeviceGetPowerUsage; 0 is an instant reading
+    "gpm_sm": 91.5,
+    "gpm_occupancy": 24.5,
+    "gpm_pcie_tx_mib": 3,
+    "gpm_pcie_rx_mib": 6,
+    "encoder": 0,
+    "decoder": 0,
+    "throttle_mask": 0,
+    "recovery_action": 0,
+    "pcie_generation": 5,
+    "pcie_max_generation": 5,
+    "pcie_width": 16,
+    "pcie_max_width": 16,
+    "nvlinks": 18,
+    "nvlink_down_mask": 0,
+    "mig_mode": 0,
+    "ecc_untouched": 0,  # 1 leaves ECC's records as they were, as old drivers do with ECC off
+    **dict.fromkeys((*ECC, *ROWS, *SINCE_LOAD), 0),
+    **dict.fromkeys(PAGES),
 }
 
 L40S = H100 | {
@@ -48,6 +77,11 @@ L40S = H100 | {
     "video_mhz": 1965,
     "gpm_tensor": None,
     "gpm_bandwidth": None,
+    "encoder": 60,
+    "pcie_generation": 4,
+    "pcie_max_generation": 4,
+    "nvlinks": 0,
+    "mig_mode": None,
 }
 
 GEFORCE = L40S | {
@@ -65,4 +99,6 @@ GEFORCE = L40S | {
     "memory_mhz": 11251,
     "video_mhz": 2145,
     "instant_period_us": 500_000,
+    "encoder": 72,
+    **dict.fromkeys((*ECC, *ROWS)),
 }

@@ -2,10 +2,13 @@
 
 import os
 import time
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.fake_nvml import library, state
+from tests.fake_nvml.cards import MIB, SINCE_LOAD
+from tests.fake_nvml.kernel import FakeKernel
 from tests.fake_nvml.waveforms import steady
 
 EVERY_CALL = "*"
@@ -13,6 +16,18 @@ EVERY_CALL = "*"
 _NOT_SUPPORTED = 3
 _UPTIME_US = 3_600_000_000
 _DEFAULT_POWER = steady(110)
+_MIG_KEYS = ("name", "uuid", "total", "used", "activity", "id")  # the id makes it appear
+_MIG_SLOTS = 7
+
+
+class Slice(NamedTuple):
+    """A MIG device. Those with one `gpu_instance` are compute instances in it."""
+
+    gpu_instance: int
+    profile: str
+    total_mib: int
+    used_mib: int
+    activity: float = 1.0  # scales the GPU's GPM values
 
 
 def now_us():
@@ -39,6 +54,10 @@ class _Scripted:
                 slot.number = value
             slot.error = _NOT_SUPPORTED if value is None else 0
 
+    def get(self, key):
+        slot = self._slots[key]
+        return None if slot.error else slot.number
+
     def fail(self, name, code):
         """Answer a function, or one value such as a field's, with an NVML error code."""
         self._slots[name].error = code
@@ -63,8 +82,10 @@ class _Scripted:
 
 
 class FakeGpu(_Scripted):
-    def __init__(self, shared, card, power):
+    def __init__(self, shared, kernel, card, power):
         self._shared = shared
+        self._kernel = kernel
+        self._slicings = count()
         self.index = shared.gpu_count
         self.uuid = f"GPU-fa4e0000-0000-4000-8000-{self.index:012x}"
         self.bus_id = f"00000000:{0x18 + self.index:02X}:00.0"
@@ -75,6 +96,9 @@ class FakeGpu(_Scripted):
             "bus_id": self.bus_id,
             "energy_since_us": booted_us,
             "buffer_epoch_us": time.time_ns() // 1000 - now_us(),
+            "plugged_in": 1,
+            "unpluggings": 0,
+            **{f"mig{slot}_{key}": None for slot in range(_MIG_SLOTS) for key in _MIG_KEYS},
         }
         super().__init__(shared.gpus[self.index], own | card)
         self._play(power, booted_us)
@@ -90,6 +114,34 @@ class FakeGpu(_Scripted):
     def stop_buffer(self):
         """Keep the power samples that are in the buffer, and add no more."""
         self.set(buffer_ends_us=now_us())
+
+    def xid(self, code, event=True, log=True):
+        if event:
+            self._table.xids[self._table.xid_count] = code
+            self._table.xid_count += 1
+        if log:
+            slot = self.bus_id[4:-2].lower()
+            self._kernel.log(f"NVRM: Xid (PCI:{slot}): {code}, pid=7, name=python, channel 8")
+
+    def unplug(self):
+        """Be lost for good to the processes that are attached, and unlisted for new ones."""
+        self.set(plugged_in=0, unpluggings=self.get("unpluggings") + 1)
+
+    def plug_in(self):
+        self.set(plugged_in=1)
+
+    def slice(self, *slices):
+        """Turn MIG on, with these devices in its slots. None leaves a slot empty."""
+        self.set(mig_mode=1, **{f"mig{slot}_id": None for slot in range(_MIG_SLOTS)})
+        for slot, it in enumerate(slices):
+            if it is not None:
+                name, uuid = f"NVIDIA H100 MIG {it.profile}", f"MIG-{next(self._slicings)}"
+                values = name, uuid, it.total_mib * MIB, it.used_mib * MIB, it.activity, it[0]
+                self.set(**{f"mig{slot}_{k}": v for k, v in zip(_MIG_KEYS, values, strict=True)})
+
+    def power_state(self, runtime_status, suspended_ms=5000):
+        """Be a GPU that the kernel may put to sleep, and is now `active` or `suspended`."""
+        self._kernel.power_state(self.bus_id[4:].lower(), runtime_status, suspended_ms)
 
     def _play(self, waveform, start_us):
         shared, table = self._shared, self._table
@@ -111,21 +163,32 @@ class FakeDriver(_Scripted):
         self._directory = Path(directory).resolve()
         self._directory.mkdir(parents=True, exist_ok=True)
         self._shared = state.create(self._directory / "state")
-        super().__init__(self._shared.driver, {"version": "590.48.01"})
+        self.kernel = FakeKernel(self._directory)
+        self.gpus = []
+        values = {"version": "590.48.01", "first_slowdown_field": 269, "loads": 0}
+        super().__init__(self._shared.driver, values)
         self.install(without)
 
     @property
     def env(self):
-        """What a process needs in its environment to load this driver."""
+        """What a process needs in its environment to load this driver, and see its kernel."""
         paths = str(self._directory), os.environ.get("LD_LIBRARY_PATH")
-        return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths))}
+        return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths)), **self.kernel.env}
 
     def add(self, card, power=_DEFAULT_POWER, **values):
         """Plug in a card, with any of its values changed."""
-        gpu = FakeGpu(self._shared, card, power)
+        gpu = FakeGpu(self._shared, self.kernel, card, power)
         gpu.set(**values)
         self._shared.gpu_count += 1
+        self.gpus.append(gpu)
         return gpu
+
+    def reload(self, **values):
+        """Cut off the attached processes, and start each GPU's counters again."""
+        for gpu in self.gpus:
+            gpu.reset_energy()
+            gpu.set(**{key: 0 for key in SINCE_LOAD if gpu.get(key) is not None})
+        self.set(**values, loads=self.get("loads") + 1)
 
     def install(self, without=()):
         """Build the library for processes that start from now on, lacking these functions."""

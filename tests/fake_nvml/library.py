@@ -27,20 +27,31 @@ def build(target, state_path, without=()):
     """Write a library that exports all functions but those named."""
     if unknown := set(without) - set(FUNCTIONS):
         raise KeyError(f"the fake has no {unknown}")
-    compiler = shutil.which("cc") or shutil.which("gcc") or shutil.which("clang")
-    if compiler is None:
-        raise CannotBuildError("the fake NVIDIA driver needs a C compiler")
     exported = ["nvmlErrorString", *(name for name in FUNCTIONS if name not in without)]
     exports = target.with_name("exports.map")
     exports.write_text(f"{{ global: {'; '.join(exported)}; local: *; }};")
     command = [
-        *(compiler, "-shared", "-fPIC", "-O1", "-Wall", "-Werror", "-isystem", _header().parent),
+        *(_compiler(), "-shared", "-fPIC", "-O1", "-Wall", "-Werror", "-isystem", _header().parent),
         f"-DSTATE_PATH={json.dumps(str(state_path), ensure_ascii=False)}",
         f"-DSTATE_BYTES={sizeof(State)}",
         f"-Wl,-soname,{NAME},--version-script,{exports}",
         *("-o", target, *SOURCES, "-lm"),
     ]
     subprocess.run(command, check=True)
+
+
+def build_wall_clock(target, offset_path):
+    """Write a library to preload, which adds the seconds in a file to the wall clock."""
+    source = Path(__file__).parent / "wall_clock" / "step.c"
+    define = f"-DOFFSET_PATH={json.dumps(str(offset_path), ensure_ascii=False)}"
+    subprocess.run([_compiler(), "-shared", "-fPIC", define, "-o", target, source], check=True)
+
+
+def _compiler():
+    compiler = shutil.which("cc") or shutil.which("gcc") or shutil.which("clang")
+    if compiler is None:
+        raise CannotBuildError("the fake NVIDIA driver needs a C compiler")
+    return compiler
 
 
 def _header():

@@ -10,14 +10,17 @@
 #include <time.h>
 #include <unistd.h>
 
-#include <nvml.h>
-
-#include "state.h"
+#include "fake.h"
 
 _Static_assert(sizeof(State) == STATE_BYTES, "state.h and state.py differ");
 
 State *state;
 static int attachments;
+
+/* As in the real library, what is plugged in is settled when it starts. */
+static Table *listed[MAX_GPUS];
+static unsigned listed_count;
+static double load_at_init, plugging_at_init[MAX_GPUS];
 
 __attribute__((constructor)) static void map_state(void) {
     int file = open(STATE_PATH, O_RDWR);
@@ -32,9 +35,9 @@ static int64_t clock_us(clockid_t clock) {
     return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
 }
 
-static int64_t now_us(void) { return clock_us(CLOCK_MONOTONIC); }
+int64_t now_us(void) { return clock_us(CLOCK_MONOTONIC); }
 
-static Slot *find(Table *table, const char *key) {
+Slot *find(Table *table, const char *key) {
     for (int64_t i = 0; i < table->slot_count; i++)
         if (table->slots[i].key[0] == key[0] && !strcmp(table->slots[i].key, key))
             return table->slots + i;
@@ -53,28 +56,21 @@ static nvmlReturn_t obey(Table *table, const char *key) {
     return script->error;
 }
 
-#define TRY(expression) do { nvmlReturn_t code = (expression); if (code) return code; } while (0)
-
-static nvmlReturn_t enter(Table *gpu, const char *function) {
+nvmlReturn_t enter(Table *gpu, const char *function) {
     TRY(obey(&state->driver, "*"));
     TRY(obey(&state->driver, function));
-    if (!attachments && strcmp(function, "nvmlInitWithFlags")) return NVML_ERROR_UNINITIALIZED;
+    int attached = attachments && load_at_init == find(&state->driver, "loads")->number;
+    if (!attached && strcmp(function, "nvmlInitWithFlags")) return NVML_ERROR_UNINITIALIZED;
     if (!gpu) return NVML_SUCCESS;
     if (gpu < state->gpus || gpu >= state->gpus + state->gpu_count)
         return NVML_ERROR_INVALID_ARGUMENT;
+    if (plugging_at_init[gpu - state->gpus] != find(gpu, "unpluggings")->number)
+        return NVML_ERROR_GPU_IS_LOST;
     TRY(obey(gpu, "*"));
     return obey(gpu, function);
 }
 
-/* Runs the function's script, and names its GPU `gpu`. */
-#define ENTER(device) Table *gpu = (Table *)(device); TRY(enter(gpu, __func__))
-
-/* Stores one of the GPU's values, or returns the error that stands for it. */
-#define READ(target, key) do { \
-    Slot *slot = find(gpu, key); TRY(slot->error); (target) = slot->number; \
-} while (0)
-
-static nvmlReturn_t read_text(Table *table, const char *key, char *text, unsigned length) {
+nvmlReturn_t read_text(Table *table, const char *key, char *text, unsigned length) {
     Slot *slot = find(table, key);
     TRY(slot->error);
     if (strlen(slot->text) >= length) return NVML_ERROR_INSUFFICIENT_SIZE;
@@ -89,6 +85,12 @@ const char *nvmlErrorString(nvmlReturn_t code) { return "an error of the fake dr
 nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
     ENTER(NULL);
     attachments++;
+    load_at_init = find(&state->driver, "loads")->number;
+    listed_count = 0;
+    for (int i = 0; i < state->gpu_count; i++) {
+        plugging_at_init[i] = find(state->gpus + i, "unpluggings")->number;
+        if (find(state->gpus + i, "plugged_in")->number) listed[listed_count++] = state->gpus + i;
+    }
     return NVML_SUCCESS;
 }
 
@@ -105,25 +107,30 @@ nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned length) {
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
     ENTER(NULL);
-    *count = state->gpu_count;
+    *count = listed_count;
     return NVML_SUCCESS;
 }
 
 /* Identity */
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device) {
-    ENTER(state->gpus + index);
+    if (index >= listed_count) return NVML_ERROR_INVALID_ARGUMENT;
+    ENTER(listed[index]);
     *device = (nvmlDevice_t)gpu;
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned length) {
     ENTER(device);
+    if (mig_slot(device) >= 0)
+        return read_text(gpu, of_mig(gpu, mig_slot(device), "name")->key, name, length);
     return read_text(gpu, "name", name, length);
 }
 
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned length) {
     ENTER(device);
+    if (mig_slot(device) >= 0)
+        return read_text(gpu, of_mig(gpu, mig_slot(device), "uuid")->key, uuid, length);
     return read_text(gpu, "uuid", uuid, length);
 }
 
@@ -145,6 +152,7 @@ nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major,
 
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
     ENTER(device);
+    NOT_UNDER_MIG();
     READ(rates->gpu, "utilization");
     READ(rates->memory, "memory_busy");
     return NVML_SUCCESS;
@@ -161,7 +169,10 @@ static nvmlReturn_t read_memory(Table *gpu, nvmlMemory_v2_t *memory) {
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
     ENTER(device);
     if (memory->version != nvmlMemory_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
-    return read_memory(gpu, memory);
+    if (mig_slot(device) < 0) return read_memory(gpu, memory);
+    READ(memory->total, of_mig(gpu, mig_slot(device), "total")->key);
+    READ(memory->used, of_mig(gpu, mig_slot(device), "used")->key);
+    return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
@@ -283,7 +294,7 @@ static nvmlReturn_t read_field(Table *gpu, nvmlFieldValue_t *field) {
         READ(field->value.uiVal, "memory_temperature");
         return NVML_SUCCESS;
     default:
-        return NVML_ERROR_NOT_SUPPORTED;
+        return read_health_field(gpu, field);
     }
 }
 
@@ -296,6 +307,11 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldV
 /* GPM: a metric is the mean of its values at the two samples. */
 
 static const struct { unsigned id; const char *key; } gpm_metrics[] = {
+    {NVML_GPM_METRIC_GRAPHICS_UTIL, "utilization"},
+    {NVML_GPM_METRIC_SM_UTIL, "gpm_sm"},
+    {NVML_GPM_METRIC_SM_OCCUPANCY, "gpm_occupancy"},
+    {NVML_GPM_METRIC_PCIE_TX_PER_SEC, "gpm_pcie_tx_mib"},
+    {NVML_GPM_METRIC_PCIE_RX_PER_SEC, "gpm_pcie_rx_mib"},
     {NVML_GPM_METRIC_ANY_TENSOR_UTIL, "gpm_tensor"},
     {NVML_GPM_METRIC_DRAM_BW_UTIL, "gpm_bandwidth"},
 };
@@ -328,13 +344,30 @@ nvmlReturn_t nvmlGpmSampleFree(nvmlGpmSample_t sample) {
     return NVML_SUCCESS;
 }
 
+static void take_sample(Table *gpu, nvmlGpmSample_t sample, double scale) {
+    sample->gpu = gpu;
+    sample->at_us = now_us();
+    for (int i = 0; i < GPM_METRICS; i++)
+        sample->values[i] = scale * find(gpu, gpm_metrics[i].key)->number;
+}
+
 nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t device, nvmlGpmSample_t sample) {
     ENTER(device);
     if (!has_gpm(gpu)) return NVML_ERROR_NOT_SUPPORTED;
-    sample->gpu = gpu;
-    sample->at_us = now_us();
-    for (int i = 0; i < GPM_METRICS; i++) sample->values[i] = find(gpu, gpm_metrics[i].key)->number;
+    take_sample(gpu, sample, 1);
     return NVML_SUCCESS;
+}
+
+/* An instance has the GPU's values, scaled by how active it is. */
+nvmlReturn_t nvmlGpmMigSampleGet(nvmlDevice_t device, unsigned id, nvmlGpmSample_t sample) {
+    ENTER(device);
+    if (!has_gpm(gpu)) return NVML_ERROR_NOT_SUPPORTED;
+    for (int slot = 0; slot < MIG_SLOTS; slot++) {
+        if (of_mig(gpu, slot, "id")->error || of_mig(gpu, slot, "id")->number != id) continue;
+        take_sample(gpu, sample, of_mig(gpu, slot, "activity")->number);
+        return NVML_SUCCESS;
+    }
+    return NVML_ERROR_INVALID_ARGUMENT;
 }
 
 nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {

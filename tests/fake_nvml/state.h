@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 enum { MAX_GPUS = 16, MAX_SLOTS = 256, MAX_PLAYS = 64, MAX_STEPS = 1 << 18, CRASH = -1 };
+enum { MAX_XIDS = 1024 };
 
 /* A value, or the script of a function. */
 typedef struct {
@@ -25,7 +26,8 @@ typedef struct {
 } Play;
 
 typedef struct {
-    int64_t slot_count, play_count;
+    int64_t slot_count, play_count, xid_count;
+    int64_t xids[MAX_XIDS];
     Slot slots[MAX_SLOTS];
     Play plays[MAX_PLAYS];
 } Table;

@@ -32,7 +32,8 @@ class Play(Structure):
 
 class Table(Structure):
     _fields_ = (
-        *_fields(c_int64, "slot_count", "play_count"),
+        *_fields(c_int64, "slot_count", "play_count", "xid_count"),
+        ("xids", c_int64 * 1024),
         ("slots", Slot * 256),
         ("plays", Play * 64),
     )

@@ -34,6 +34,14 @@ class Scrape:
         assert len(found) <= 1, f"several series match: {found}"
         return found[0].value if found else None
 
+    def by(self, label, name, /, **labels):
+        """The values of the series that match, by one of their labels."""
+        return {sample.labels[label]: sample.value for sample in self.all(name, **labels)}
+
+    def status(self, uuid):
+        """A device's status, or None if it has no series."""
+        return next(iter(self.by("status", "device_status_info", uuid=uuid)), None)
+
     def buckets(self, name, /, **labels):
         """One histogram's counts by upper bound, not cumulative, without the empty ones."""
         counts, below = {}, 0
