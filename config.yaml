@@ -22,8 +22,26 @@ devices:
   exclude: []  # beats include
 
 nvml:
-  # Read NVIDIA GPUs through the driver.
+  # Read NVIDIA GPUs through the driver. See docs/nvidia.md and docs/health.md.
   enabled: true
+  # How often ECC, link, codec and other costly signals are read, from 100ms to 1h. Never more often
+  # than `interval`.
+  slow_interval: 10s
+  # When the driver has hung for this long and no GPU is read, its process is replaced. From 4s to 1h.
+  hang_timeout: 60s
+  # While a GPU is lost or quarantined, the first wait before a second process looks for it. It
+  # doubles up to 10m. From 1s to 1h.
+  rescan_interval: 15s
+  # Leave a laptop's GPU alone while it sleeps, and release it once it has been idle for sleep_after.
+  let_sleep: true
+  sleep_after: 30s
+  # Where to look for libnvidia-ml.so.1, after LD_LIBRARY_PATH and before the system's folders.
+  library_dirs: [/usr/lib/wsl/lib]
+
+control:
+  # Where each agent puts its socket for `accelscope pause` and `resume`. {uid} is the user's id.
+  # It must belong to that user, and no other may be able to write to it. null means no socket.
+  directory: "/tmp/accelscope-{uid}"
 
 host:
   # Read CPU, memory, disks, network, sensors and RAPL. See docs/host.md.
@@ -92,6 +110,8 @@ histograms:
 path:
   procfs: /proc
   sysfs: /sys
+  # The kernel's log, for the Xid errors that NVML misses. null means not to read it.
+  kmsg: /dev/kmsg
 
 log:
   level: info  # debug, info, warn or error

@@ -5,7 +5,7 @@ import pkgutil
 from pathlib import Path
 
 import accelscope
-from accelscope.model.device_metrics import DEVICE, SIGNALS
+from accelscope.model.device_metrics import COUNTS, DEVICE, MIG_SIGNALS, SIGNALS
 from accelscope.model.metrics import PREFIX, Metric
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "metrics.md"
@@ -13,7 +13,7 @@ MARK = "<!-- scripts/metrics_reference.py writes the rest of this page. -->\n"
 
 
 def declared() -> list[Metric]:
-    metrics = {signal.metric for signal in SIGNALS.values()}
+    metrics = {row.metric for table in (SIGNALS, COUNTS, MIG_SIGNALS) for row in table.values()}
     for module in pkgutil.walk_packages(accelscope.__path__, "accelscope."):
         if (
             module.name.split(".")[1] in ("ingest", "model", "sources", "xla")

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 # Longer than the NVML source waits for the driver, so that its verdict is in the first snapshot.
 _FIRST_POLL_SECONDS = 25.0
-_NOT_LISTENING = {"web.listen_address": None}
+_ONLY_IF_SET = {"web.listen_address": None, "control.directory": None, "path.kmsg": None}
 
 
 class Agent:
@@ -36,7 +36,7 @@ class Agent:
         self._config = (
             config  # the commands pass one that is already loaded
             if isinstance(config, Config)
-            else load(from_source(_NOT_LISTENING), from_source(config))
+            else load(from_source(_ONLY_IF_SET), from_source(config))
         )
         self._lock = threading.Lock()
         self._run: _Run | None = None
@@ -147,5 +147,5 @@ def snapshot(config: ConfigSource = None) -> Snapshot:
 
     `config` is as for `Agent`, except that nothing listens.
     """
-    with Agent(without_listeners(load(from_source(config)))) as agent:
+    with Agent(without_listeners(load(from_source(_ONLY_IF_SET), from_source(config)))) as agent:
         return agent.snapshot()

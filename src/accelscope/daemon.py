@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING
 
 from accelscope.config.schema import Config
 from accelscope.config.values import Address
+from accelscope.control import server as control
 from accelscope.model import agent_metrics
 from accelscope.model.metrics import Family
 from accelscope.model.readings import TICK_SECONDS
 from accelscope.sources.base import Source
+from accelscope.sources.custody import Custody
 from accelscope.sources.factory import make_sources
 from accelscope.store.store import Store
 
@@ -34,6 +36,7 @@ class Daemon:
         self._started_at = time.monotonic()
         self.store = Store(config.histograms)
         self.address: Address | None = None
+        self._custody = Custody()
         self._applications: Applications | None = None
         if config.demo or config.statsd.listen_udp or config.statsd.listen_unixgram:
             from accelscope.ingest import applications
@@ -51,7 +54,11 @@ class Daemon:
                 await self._listen(stack, self._config.web.listen_address)
             if self._applications is not None:
                 stack.enter_context(self._applications.listener.listening(self._config.statsd))
-            sources = make_sources(self._config, self._take_datagram)
+            if self._config.control.directory is not None:
+                await stack.enter_async_context(
+                    control.serving(self._config.control.directory, self._custody)
+                )
+            sources = make_sources(self._config, self._take_datagram, self._custody)
             self._started_at = time.monotonic()
             for source in sources:
                 self.store.expect_source(source.name)

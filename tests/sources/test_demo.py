@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from accelscope.sources.demo import SimulatedGpu
+from tests.fake_nvml import H100
 from tests.support.commands import running
 
 
@@ -52,3 +53,23 @@ def test_the_demo_says_that_it_is_simulated_and_its_histograms_add_up():
     assert sum(sample.value for sample in scrape.all("ingest_rejected_total")) == 0
     joules = 0.02 * scrape.get("device_power_samples_watts_sum", index=7)
     assert joules == pytest.approx(scrape.get("device_energy_joules_total", index=7), rel=0.02)
+
+
+def test_the_demo_has_the_health_signals_of_a_real_h100(fake_nvml):
+    def names(scrape):
+        ours = (sample for sample in scrape.samples if sample.labels.get("index") == "0")
+        return {(s.name, *map(s.labels.get, ("error", "reason", "xid"))) for s in ours}
+
+    fake_nvml.add(H100)
+    with running("--demo") as demo, running(env=fake_nvml.env) as real:
+        expected = names(real.scrape_when(lambda s: s.all("device_pcie_receive_bytes_total")))
+        expected = {each for each in expected if "missing_info" not in each[0]}
+        scrape = demo.scrape_when(lambda s: names(s) >= expected)
+    assert sum(each.value for each in scrape.all("device_rejected_readings_total")) == 0
+
+
+def test_training_is_power_capped_at_times_and_only_it_uses_nvlink():
+    trains, serves = (two_minutes(index)[1][-1].counts for index in (0, 5))
+    assert 0 < trains["sw_power_cap_seconds"] < 120
+    assert 1e9 < trains["nvlink_transmit_bytes"] / 120 < 450e9
+    assert serves["nvlink_transmit_bytes"] == 0

@@ -3,7 +3,14 @@ import math
 import pytest
 
 from accelscope.config.schema import Histograms
-from accelscope.model.readings import DeviceReading, Gauges, Identity, Trace
+from accelscope.model.readings import (
+    DeviceReading,
+    Gauges,
+    Identity,
+    MigInstance,
+    Trace,
+    memory_signals,
+)
 from accelscope.store.store import Store
 from tests.support.scrape import Scrape
 
@@ -67,6 +74,48 @@ def test_a_silent_device_loses_its_gauges_and_keeps_its_totals(store, clock):
 
     store.put_device(DeviceReading(GPU, Gauges({"temperature": 51})))
     assert Scrape.of_store(store).get("device_temperature_celsius") == 51
+
+
+def test_gauges_from_before_a_hang_do_not_come_back_with_the_device(store, clock):
+    fast, slow = Gauges({"temperature": 50}, {}, 1), Gauges({"pcie_lanes": 16}, {}, 10)
+    store.put_device(DeviceReading(GPU, fast, slow_gauges=slow))
+    clock.now = 5
+    store.put_device(DeviceReading(GPU))
+    scrape = Scrape.of_store(store)
+    assert (scrape.get("device_up"), scrape.get("device_temperature_celsius")) == (1, None)
+    assert scrape.get("device_signal_missing_info", signal="device_temperature_celsius") == 1
+    assert scrape.get("device_pcie_link_lanes") == 16
+    clock.now = 14
+    store.put_device(DeviceReading(GPU))
+    assert Scrape.of_store(store).get("device_pcie_link_lanes") is None
+
+
+def test_a_reading_that_a_hang_held_up_is_not_shown(store):
+    instances = [MigInstance(1, "", Gauges({"sm_percent": 5}))]
+    store.put_device(DeviceReading(GPU, Gauges({"temperature": 50}, {}, -9), instances=instances))
+    assert store.snapshot().devices[0].missing["temperature"] == "the last reading is too old"
+    assert not Scrape.of_store(store).all("mig_sm_utilization_ratio")
+
+
+@pytest.mark.parametrize(
+    ("used", "total", "kept"),
+    [(2**64 - 1, 100, {"total"}), (101, 100, {"total"}), (5, 2**64 - 1, {"used"})],
+)
+def test_nothing_is_worked_out_from_impossible_memory(store, used, total, kept):
+    store.put_device(DeviceReading(GPU, Gauges(memory_signals(used, total))))
+    scrape = Scrape.of_store(store)
+    assert {name for name in ("used", "total") if scrape.all(f"device_memory_{name}_bytes")} == kept
+    assert scrape.get("device_memory_used_ratio") is None
+
+
+def test_whatever_a_reason_says_its_label_is_one_of_a_few(store):
+    missing = {"temperature": "the driver failed with NVML error 27", "fan_percent": "some\nnews"}
+    store.put_device(DeviceReading(GPU, Gauges({}, missing)))
+    store.source_status("nvml", "gpu 3: no permission")
+    scrape = Scrape.of_store(store)
+    labels = [each.labels["reason"] for each in scrape.all("device_signal_missing_info")]
+    assert labels == ["driver_error", "other"]
+    assert scrape.get("source_missing_info", part="all", reason="no_permission") == 1
 
 
 def test_scrapes_do_not_reset_histograms(store):

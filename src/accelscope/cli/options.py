@@ -8,6 +8,7 @@ import click
 
 from accelscope.config.load import from_environment, from_source, load
 from accelscope.config.schema import Config, Paths
+from accelscope.config.values import Duration
 from accelscope.config.yaml_file import Entry, Section
 from accelscope.model.errors import ConfigError
 
@@ -37,8 +38,15 @@ SOURCE_FLAGS = (
     Flag("--devices.exclude", "devices.exclude", "LIST", "Not these GPUs."),
     Flag("--path.procfs", "path.procfs", "DIR", "Where procfs is. [default: /proc]"),
     Flag("--path.sysfs", "path.sysfs", "DIR", "Where sysfs is. [default: /sys]"),
+    Flag("--path.kmsg", "path.kmsg", "FILE", "The kernel's log, for Xids. [default: /dev/kmsg]"),
     Flag("--log.level", "log.level", "LEVEL", "debug, info, warn or error."),
     Flag("--log.format", "log.format", "FORMAT", "logfmt or json."),
+)
+CONTROL_FLAG = Flag(
+    "--control.directory",
+    "control.directory",
+    "DIR",
+    "Where the sockets for pause and resume are. [default: /tmp/accelscope-{uid}]",
 )
 RUN_FLAGS = (
     Flag(
@@ -59,6 +67,7 @@ RUN_FLAGS = (
         "PATH",
         "Take them on a Unix datagram socket.",
     ),
+    CONTROL_FLAG,
     *SOURCE_FLAGS,
 )
 
@@ -104,3 +113,10 @@ def use_paths(paths: Paths) -> None:
         import psutil
 
         psutil.PROCFS_PATH = paths.procfs
+
+
+def duration_option(flag: str, given: str, shortest: str, longest: str) -> float:
+    try:
+        return Duration(shortest, longest)(given)
+    except ValueError as error:
+        raise ConfigError(f"{flag}: {error}") from None

@@ -18,7 +18,12 @@ from accelscope.model.errors import ConfigError
 
 ENVIRONMENT_PREFIX = "ACCELSCOPE_"
 
-_LISTENERS = ("web.listen_address", "statsd.listen_udp", "statsd.listen_unixgram")
+_LISTENERS = (
+    "web.listen_address",
+    "statsd.listen_udp",
+    "statsd.listen_unixgram",
+    "control.directory",
+)
 
 ConfigSource = Mapping[str, Any] | str | PathLike[str] | None
 

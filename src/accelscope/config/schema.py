@@ -33,6 +33,16 @@ class Devices(Struct, frozen=True):
 
 class Nvml(Struct, frozen=True):
     enabled: Switch = True
+    slow_interval: Annotated[float, Duration("100ms", "1h")] = 10.0
+    hang_timeout: Annotated[float, Duration("4s", "1h")] = 60.0
+    rescan_interval: Annotated[float, Duration("1s", "1h")] = 15.0
+    let_sleep: Switch = True
+    sleep_after: Annotated[float, Duration("1s", "1h")] = 30.0
+    library_dirs: Annotated[tuple[str, ...], list_of(values.text)] = ("/usr/lib/wsl/lib",)
+
+
+class Control(Struct, frozen=True):
+    directory: Annotated[str | None, optional(values.text)] = "/tmp/accelscope-{uid}"
 
 
 class Host(Struct, frozen=True):
@@ -82,6 +92,7 @@ class Histograms(Struct, frozen=True):
 class Paths(Struct, frozen=True):
     procfs: Text = "/proc"
     sysfs: Text = "/sys"
+    kmsg: Annotated[str | None, optional(values.text)] = "/dev/kmsg"
 
 
 class Log(Struct, frozen=True):
@@ -94,6 +105,7 @@ class Config(Struct, frozen=True):
     web: Web = Web()
     devices: Devices = Devices()
     nvml: Nvml = Nvml()
+    control: Control = Control()
     host: Host = Host()
     demo: Switch = False
     replay: Replay = Replay()

@@ -16,13 +16,29 @@ POLL_DURATION = histogram(
     "poll_duration_seconds", "latency", "Time for one poll of one GPU, or of the host.", "source"
 )
 DRIVER_CALL_DURATION = histogram(
-    "driver_call_duration_seconds", "latency", "Time for one call into the GPU driver.", "call"
+    "driver_call_duration_seconds",
+    "latency",
+    "Time for one call into the GPU driver. Those on the slow interval share call=slow_signals.",
+    "call",
 )
 DRIVER_RESTARTS = counter(
-    "driver_restarts_total", "Times that the process which holds the GPU driver died."
+    "driver_restarts_total", "Times that the process which holds the GPU driver died or hung."
 )
 CONNECTIONS_DROPPED = counter(
     "web_connections_dropped_total",
     "HTTP connections that the agent closed. reason is limit or timeout.",
     "reason",
+)
+SOURCE_MISSING = gauge(
+    "source_missing_info",
+    "What a source cannot read, and why. part is all, kernel_log, or gpu and an index.",
+    "source",
+    "part",
+    "reason",
+)
+DRIVER_GPUS = gauge(
+    "driver_gpus", "GPUs that the driver last listed, less the excluded. Compare with device_up."
+)
+DRIVER_STUCK = gauge(
+    "driver_stuck_processes", "Processes that were killed and are still inside the GPU driver."
 )

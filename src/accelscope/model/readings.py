@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from accelscope.model.device_metrics import MAX_MEMORY_BYTES
 from accelscope.model.metrics import Labels, Metric, Point
 
 TICK_SECONDS = 1.0
@@ -14,7 +15,8 @@ SILENCE_SECONDS = 3.5
 """How overdue a reading may be before its values are withheld."""
 
 PowerMethod = Literal["buffer", "instant", "average", "unspecified"]
-Status = Literal["ok", "hung", "lost", "unavailable", "ended"]
+Status = Literal["ok", "hung", "lost", "asleep", "paused", "quarantined", "unavailable", "ended"]
+Witness = Literal["event", "log"]
 
 
 def longest_hold_seconds(usual_spacing_seconds: float) -> float:
@@ -52,16 +54,31 @@ def substitute_uuid(index: int, pci_bus_id: str = "") -> str:
 
 @dataclass(frozen=True, slots=True)
 class Gauges:
-    """One reading of all signals, keyed as `device_metrics.SIGNALS` is."""
+    """One reading of a set of signals, keyed as `device_metrics.SIGNALS` is."""
 
     values: Mapping[str, float]
     missing: Mapping[str, str] = field(default_factory=dict)
+    """Reasons, as `model.reasons` words them. Keys of `device_metrics.COUNTS` may be among them."""
+    next_in_seconds: float = math.inf
+    """When the next reading is due. Below 0 if this one was held up for longer than an interval."""
+
+
+@dataclass(frozen=True, slots=True)
+class MigInstance:
+    gpu_instance: int
+    profile: str
+    gauges: Gauges
+    """Keyed as `device_metrics.MIG_SIGNALS` is."""
 
 
 def memory_signals(used_bytes: float, total_bytes: float) -> dict[str, float]:
     signals = {"memory_used_bytes": used_bytes, "memory_total_bytes": total_bytes}
-    if total_bytes > 0:
+    if 0 < total_bytes <= MAX_MEMORY_BYTES:
         signals["memory_utilization"] = 100 * used_bytes / total_bytes
+        if used_bytes > total_bytes:
+            signals["memory_used_bytes"] = math.inf  # which the store rejects
+    elif total_bytes > 0:
+        signals["memory_utilization"] = math.inf
     return signals
 
 
@@ -75,6 +92,15 @@ class DeviceReading:
     power: Trace | None = None
     power_method: PowerMethod | None = None
     utilization_percent: Trace | None = None
+    slow_gauges: Gauges | None = None
+    """As `gauges`, for the signals that have a longer interval."""
+    counts: Mapping[str, float] = field(default_factory=dict)
+    """Running totals from any start, keyed as `device_metrics.COUNTS` is.
+
+    A total that is kept in parts, such as one for each link, has the keys `name/part`.
+    """
+    instances: Sequence[MigInstance] = ()
+    """Comes and goes with `gauges`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,10 +121,20 @@ class Sink(Protocol):
 
     def device_down(self, identity: Identity, status: Status, reason: str) -> None: ...
 
+    def watch_xids(self, identity: Identity, failure: str | None) -> None:
+        """Say whether the device's Xid errors would be noticed."""
+
+    def put_xid(self, identity: Identity, code: int, witness: Witness) -> None: ...
+
     def put_host(self, probe: str, reading: HostReading, next_in_seconds: float) -> None: ...
 
     def source_status(self, name: str, failure: str | None) -> None:
         """Say whether the source works. The first call also says that its first poll is done."""
+
+    def source_details(
+        self, name: str, points: Sequence[Point], missing: Mapping[str, str]
+    ) -> None:
+        """Replace the source's own gauges, and the reasons for the parts that it cannot read."""
 
     def observe(self, metric: Metric, labels: Labels, values: Sequence[float]) -> None: ...
 

@@ -7,9 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from accelscope.model import reasons
 from accelscope.model.readings import DeviceReading, Gauges, Identity, Sink, Trace, memory_signals
 from accelscope.model.selection import DeviceSelection
 from accelscope.sources.base import ticks
+from accelscope.sources.custody import Custody
+from accelscope.sources.demo_health import Health
 from accelscope.sources.demo_traffic import Traffic
 
 log = logging.getLogger(__name__)
@@ -19,6 +22,7 @@ _STEP_SECONDS = _STEP_US / 1e6
 _MAX_BACKLOG_US = 2_400_000  # as much as a real driver buffers
 _MIB = 1 << 20
 _LIMIT_WATTS = 700.0
+_CAPPED_WATTS = 646.0  # where the simulated clocks begin to fall
 
 
 class Load(NamedTuple):
@@ -32,6 +36,7 @@ class Load(NamedTuple):
 
 _IDLE = Load(72, 0, 0, 0)
 _WAITING = Load(118, 0, 0, 0)  # a context is open, so the clocks stay up
+_ALL_REDUCE = Load(215, 100, 0, 9)
 
 
 def _phase(load: Load, seconds: float) -> list[Load]:
@@ -44,7 +49,7 @@ def _training(rng: random.Random, traffic: Traffic | None) -> Iterator[Load]:
             step = [
                 *_phase(Load(615, 100, 58, 41), rng.gauss(0.62, 0.02)),  # forward
                 *_phase(Load(672, 100, 66, 48), rng.gauss(1.15, 0.03)),  # backward
-                *_phase(Load(215, 100, 0, 9), rng.uniform(0.2, 0.36)),  # all-reduce
+                *_phase(_ALL_REDUCE, rng.uniform(0.2, 0.36)),
                 *_phase(Load(430, 92, 2, 83), 0.12),  # optimizer
             ]
             yield from step
@@ -88,6 +93,7 @@ class SimulatedGpu:
             self._loads, self._used_mib = _inference(random.Random(index), traffic), 73_890
         else:
             self._loads, self._used_mib = _idle(), 0
+        self._health = Health(index, trains=index < 5)
         self._efficiency = self._rng.uniform(0.96, 1.02)
         self._inlet_celsius = self._rng.uniform(26, 32)
         self._now_us = start_us - 1_000_000  # a second's run-up gives the first gauges
@@ -102,6 +108,12 @@ class SimulatedGpu:
         loads = [next(self._loads) for _ in times]
         watts = [self._advance(load) for load in loads]
         mean = Load(*(sum(column) / len(loads) for column in zip(*loads, strict=True)))
+        self._health.advance(
+            len(loads) * _STEP_SECONDS,
+            mean.busy_percent / 100,
+            loads.count(_ALL_REDUCE) / len(loads),
+            sum(each > _CAPPED_WATTS for each in watts) / len(watts),
+        )
         if not self._started:
             times, watts, self._started = times[-1:], watts[-1:], True
         self._now_us = times[-1]
@@ -112,6 +124,7 @@ class SimulatedGpu:
             Trace(times, watts, continues=continues),
             "buffer",
             Trace([now_us], [round(mean.busy_percent)], continues=continues),
+            counts=self._health.counts(),
         )
 
     def _settled_celsius(self) -> float:
@@ -138,6 +151,9 @@ class SimulatedGpu:
                 "sm_clock_hertz": core_mhz * 1e6,
                 "memory_clock_hertz": 2619e6,
                 "video_clock_hertz": 1545e6,
+                "sm_percent": round(0.55 * load.busy_percent + 0.6 * load.tensor_percent, 1),
+                "occupancy_percent": round(0.1 * load.busy_percent + 0.4 * load.bandwidth_percent),
+                **self._health.gauges(watts > _CAPPED_WATTS),
                 **memory_signals(self._used_mib * _MIB, 81_559 * _MIB),
             }
         )
@@ -147,8 +163,13 @@ class DemoSource:
     name = "demo"
 
     def __init__(
-        self, interval_seconds: float, selection: DeviceSelection, send: Callable[[bytes], None]
+        self,
+        interval_seconds: float,
+        selection: DeviceSelection,
+        send: Callable[[bytes], None],
+        custody: Custody,
     ) -> None:
+        self._custody = custody
         self._send = send
         self._interval_seconds = interval_seconds
         self._selection = selection
@@ -158,8 +179,18 @@ class DemoSource:
         start_us = time.monotonic_ns() // 1000
         gpus = [SimulatedGpu(index, start_us, self._send) for index in range(8)]
         gpus = [g for g in gpus if self._selection.allows(g.identity.index, g.identity.uuid)]
+
+        def on_pause() -> None:
+            for gpu in gpus:
+                sink.device_down(gpu.identity, "paused", reasons.PAUSED.text)
+            sink.source_status(self.name, reasons.PAUSED.text)
+
+        await self._custody.except_in_pauses(lambda: self._simulate(gpus, sink), on_pause)
+
+    async def _simulate(self, gpus: list[SimulatedGpu], sink: Sink) -> None:
         async for gauges_due in ticks(self._interval_seconds):
             now_us = time.monotonic_ns() // 1000
             for gpu in gpus:
                 sink.put_device(gpu.read(now_us, gauges_due))
+                sink.watch_xids(gpu.identity, None)
             sink.source_status(self.name, None)

@@ -5,16 +5,17 @@ from collections.abc import Callable
 from accelscope.config.schema import Config
 from accelscope.model.selection import DeviceSelection
 from accelscope.sources.base import Source
+from accelscope.sources.custody import Custody
 
 
-def make_sources(config: Config, send: Callable[[bytes], None]) -> list[Source]:
+def make_sources(config: Config, send: Callable[[bytes], None], custody: Custody) -> list[Source]:
     """`send` takes the StatsD lines of the demo's workloads."""
     selection = DeviceSelection(config.devices.include, config.devices.exclude)
     sources: list[Source] = []
     if config.demo:
         from accelscope.sources.demo import DemoSource
 
-        sources.append(DemoSource(config.interval, selection, send))
+        sources.append(DemoSource(config.interval, selection, send, custody))
     elif config.replay.file:
         from accelscope.sources.smilog.replay import ReplaySource
 
@@ -22,7 +23,7 @@ def make_sources(config: Config, send: Callable[[bytes], None]) -> list[Source]:
     elif config.nvml.enabled:
         from accelscope.sources.nvml.source import NvmlSource
 
-        sources.append(NvmlSource(config.interval, selection))
+        sources.append(NvmlSource(config, selection, custody))
     if config.host.enabled:
         from accelscope.sources.host.source import HostSource
 

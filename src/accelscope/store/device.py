@@ -2,26 +2,34 @@
 
 import logging
 import math
+import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from accelscope.histogram.grid import TimeGrid
 from accelscope.histogram.ramp import RampMeter
 from accelscope.model import device_metrics as table
-from accelscope.model.metrics import Point
+from accelscope.model import reasons
+from accelscope.model.diagnosis import DeviceDiagnosis, Problem, SignalDiagnosis
+from accelscope.model.metrics import PREFIX, Labels, Metric, Point
 from accelscope.model.readings import (
     SILENCE_SECONDS,
+    TICK_SECONDS,
     DeviceReading,
-    Gauges,
     Identity,
     PowerMethod,
     Status,
     Trace,
 )
 from accelscope.model.snapshot import STATE_FIELDS, DeviceSnapshot, HardwareUtilizationState
+from accelscope.store.counts import Counts
+from accelscope.store.gauges import Gap, GaugeSet
 from accelscope.store.totals import Totals
+from accelscope.store.xids import Xids
 
 log = logging.getLogger(__name__)
+
+_EXPECTED: tuple[Status, ...] = ("ok", "ended", "asleep", "paused")
 
 
 class Device:
@@ -29,10 +37,16 @@ class Device:
         self.identity = identity
         self._labels = (identity.kind, str(identity.index), identity.uuid)
         self._totals = totals
-        self._status: Status = "ok"
-        self._reason = "not read yet"
+        self._status: Status = "unavailable"
+        self._reason = reasons.STARTING.text
+        self._is_new = True
         self._heard_at = math.inf
-        self._gauges = Gauges({})
+        self._heard_timestamp: float | None = None
+        self._gauges = GaugeSet(table.SIGNALS)
+        self._slow_gauges = GaugeSet(table.SIGNALS)
+        self._instances: dict[Labels, GaugeSet] = {}  # by GPU instance and profile
+        self._counts = Counts(self._labels, totals)
+        self.xids = Xids(self._labels, totals)
         self._power_method: PowerMethod | None = None
         self._power_grid = TimeGrid()
         self._ramp: RampMeter | None = None
@@ -41,10 +55,11 @@ class Device:
 
     def put(self, reading: DeviceReading, now: float) -> None:
         self.identity = replace(reading.identity, index=self.identity.index)
-        self._heard_at = now
+        self.xids.age(min(max(now - self._heard_at, 0), TICK_SECONDS))
+        self._heard_at, self._heard_timestamp = now, time.time()
         self._set_status("ok", f"not given by the {self.identity.source} source")
-        if reading.gauges is not None:
-            self._gauges = self._checked(reading.gauges)
+        rejected = self._put_gauges(reading, now) + self._counts.put(reading.counts, now)
+        self._totals.increase(table.REJECTED, self._labels, rejected)
         if reading.energy_joules is not None:
             self._totals.increase(table.ENERGY, self._labels, reading.energy_joules)
         if reading.power is not None:
@@ -55,14 +70,18 @@ class Device:
 
     def mark_down(self, status: Status, reason: str) -> None:
         self._set_status(status, reason)
-        self._gauges = Gauges({})
+        self._gauges, self._slow_gauges = GaugeSet(table.SIGNALS), GaugeSet(table.SIGNALS)
+        self._instances = {}
 
-    def check_silence(self, now: float) -> None:
+    def expire(self, now: float) -> None:
         if self._status == "ok" and now - self._heard_at > SILENCE_SECONDS:
-            self._set_status("hung", f"no answer for over {SILENCE_SECONDS:g} s")
+            self._set_status("hung", f"{reasons.NO_ANSWER.text} for over {SILENCE_SECONDS:g} s")
+        self._slow_gauges.expire(now)
+        if self._gauges.expire(now):
+            self._instances = {}
 
     def snapshot(self) -> DeviceSnapshot:
-        gauges = self._gauges if self._status == "ok" else Gauges({})
+        gauges = self._gauges if self._status == "ok" else GaugeSet(table.SIGNALS)
         state = {name: gauges.values[name] for name in STATE_FIELDS if name in gauges.values}
         missing = {
             name: gauges.missing.get(name, self._reason)
@@ -80,34 +99,78 @@ class Device:
             missing,
         )
 
+    def diagnosis(self) -> DeviceDiagnosis:
+        signals = []
+        if self._status == "ok":
+            found = [*self._readings(), *self._counts.points(), *self.xids.seen()]
+            signals = [_diagnosed(metric, labels, value, None) for metric, labels, value in found]
+            signals += [_diagnosed(m, labels, None, Problem.of(t)) for m, labels, t in self._gaps()]
+        return DeviceDiagnosis(
+            **asdict(self.identity),
+            status=self._status,
+            problem=None if self._status == "ok" else Problem.of(self._reason),
+            signals=sorted(signals, key=lambda each: each.signal),
+        )
+
     def points(self) -> Iterator[Point]:
-        it, labels = self.identity, self._labels
+        it, labels, is_up = self.identity, self._labels, self._status == "ok"
         yield Point(table.INFO, (*labels, it.model, it.pci_bus_id, it.driver_version, it.source), 1)
-        yield Point(table.UP, labels, float(self._status == "ok"))
+        yield Point(table.UP, labels, float(is_up))
+        reason = "" if is_up else reasons.classify(self._reason).code
+        yield Point(table.STATUS, (*labels, self._status, reason), 1)
+        if self._heard_timestamp is not None:
+            yield Point(table.LAST_READING, labels, self._heard_timestamp)
         if self._power_method is not None:
             yield Point(table.POWER_METHOD, (*labels, self._power_method), 1)
-        if self._status == "ok":
-            for name, value in self._gauges.values.items():
-                signal = table.SIGNALS[name]
-                yield Point(signal.metric, labels + signal.labels, value / signal.divisor)
+        yield from self.xids.points()
+        if is_up:
+            yield from self._readings()
+            for metric, _, text in self._gaps():
+                signal = metric.name.removeprefix(PREFIX)
+                yield Point(table.MISSING, (*labels, signal, reasons.classify(text).code), 1)
+
+    def _gauge_sets(self) -> Iterator[tuple[GaugeSet, Labels]]:
+        yield self._gauges, self._labels
+        yield self._slow_gauges, self._labels
+        for (gpu_instance, _), gauges in self._instances.items():
+            yield gauges, (*self._labels, gpu_instance)
+
+    def _readings(self) -> Iterator[Point]:
+        for gauges, labels in self._gauge_sets():
+            yield from gauges.points(labels)
+        for instance in self._instances:
+            yield Point(table.MIG_INFO, self._labels + instance, 1)
+
+    def _gaps(self) -> Iterator[Gap]:
+        for gauges, labels in self._gauge_sets():
+            yield from gauges.gaps(labels)
+        yield from self._counts.gaps()
+        yield from self.xids.gaps()
 
     def _set_status(self, status: Status, reason: str) -> None:
-        if status != self._status:
-            level = logging.INFO if status in ("ok", "ended") else logging.WARNING
+        is_new, self._is_new = self._is_new, False
+        if status != ("ok" if is_new else self._status):
+            is_expected = status in _EXPECTED or reason == reasons.STARTING.text
+            level = logging.INFO if is_expected else logging.WARNING
             detail = "answers again" if status == "ok" else f"is {status}: {reason}"
             log.log(level, "%s %s (%s) %s", *self._labels, detail)
         self._status, self._reason = status, reason
 
-    def _checked(self, gauges: Gauges) -> Gauges:
-        values, missing = {}, dict(gauges.missing)
-        for name, value in gauges.values.items():
-            signal = table.SIGNALS[name]
-            if signal.low <= value <= signal.high:
-                values[name] = float(value)
-            else:
-                missing[name] = f"impossible reading: {value:g}"
-                self._totals.increase(table.REJECTED, self._labels, 1)
-        return Gauges(values, missing)
+    def _put_gauges(self, reading: DeviceReading, now: float) -> int:
+        """Returns how many values were impossible."""
+        rejected = 0
+        if reading.slow_gauges is not None:
+            rejected += self._slow_gauges.put(reading.slow_gauges, now)
+            self._counts.forget(reading.slow_gauges.missing)
+        if reading.gauges is not None:
+            rejected += self._gauges.put(reading.gauges, now)
+            self._counts.forget(reading.gauges.missing)
+            self._instances = {}
+            for each in reading.instances:
+                gauges = GaugeSet(table.MIG_SIGNALS)
+                rejected += gauges.put(each.gauges, now)
+                self._instances[str(each.gpu_instance), each.profile] = gauges
+        return rejected
 
     def _within(self, trace: Trace, high: float) -> Trace:
         """The trace with each impossible value turned into unknown time."""
@@ -127,3 +190,10 @@ class Device:
         self._totals.increase(table.POWER_MISSED, self._labels, held.missed_seconds)
         if self._ramp is not None and (rates := self._ramp.feed(trace)):
             self._totals.observe(table.POWER_RAMP, self._labels, rates)
+
+
+def _diagnosed(
+    metric: Metric, labels: Labels, value: float | None, problem: Problem | None
+) -> SignalDiagnosis:
+    own = list(zip(metric.labels, labels, strict=False))[len(table.DEVICE) :]
+    return SignalDiagnosis(metric.name.removeprefix(PREFIX), dict(own), value, problem)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from accelscope.histogram.grid import TimeGrid
+from accelscope.model.diagnosis import Problem, SignalDiagnosis
 from accelscope.model.metrics import Metric, Point
 from accelscope.model.readings import SILENCE_SECONDS, HostReading
 from accelscope.model.snapshot import STATE_FIELDS, HardwareUtilizationState, HostSnapshot
@@ -44,6 +45,14 @@ class Host:
             if name not in state
         }
         return HostSnapshot(HardwareUtilizationState(**state), missing)
+
+    def diagnosis(self) -> list[SignalDiagnosis]:
+        now = self.snapshot()
+        problems = {name: Problem.of(text) for name, text in now.missing.items()}
+        return [
+            SignalDiagnosis(name, {}, getattr(now.state, name), problems.get(name))
+            for name in _NO_READING
+        ]
 
     def points(self) -> Iterator[Point]:
         for reading, _ in self._readings.values():

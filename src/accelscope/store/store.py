@@ -4,13 +4,14 @@ import itertools
 import platform
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from accelscope.config.schema import Histograms
 from accelscope.histogram.kernel import HistogramKernel
-from accelscope.model import agent_metrics
+from accelscope.model import agent_metrics, reasons
+from accelscope.model.diagnosis import Diagnosis, Problem, SourceDiagnosis
 from accelscope.model.metrics import Family, Labels, Metric, Point
-from accelscope.model.readings import DeviceReading, HostReading, Identity, Status
+from accelscope.model.readings import DeviceReading, HostReading, Identity, Status, Witness
 from accelscope.model.snapshot import Snapshot, SourceSnapshot
 from accelscope.model.version import VERSION
 from accelscope.store.device import Device
@@ -27,11 +28,12 @@ class Store:
         self._devices: dict[str, Device] = {}
         self._host = Host(self._totals)
         self._sources: dict[str, SourceSnapshot] = {}
+        self._details: dict[str, tuple[Sequence[Point], Mapping[str, str]]] = {}
         self._awaited: set[str] = set()
         self._build = (VERSION, platform.python_version(), HistogramKernel(1, 1, 0).backend)
 
     def expect_source(self, name: str) -> None:
-        self._sources[name] = SourceSnapshot(False, "starting")
+        self._sources[name] = SourceSnapshot(False, reasons.STARTING.text)
         self._awaited.add(name)
 
     @property
@@ -43,11 +45,22 @@ class Store:
         self._sources[name] = SourceSnapshot(failure is None, failure)
         self._awaited.discard(name)
 
+    def source_details(
+        self, name: str, points: Sequence[Point], missing: Mapping[str, str]
+    ) -> None:
+        self._details[name] = points, missing
+
     def put_device(self, reading: DeviceReading) -> None:
         self._device(reading.identity).put(reading, self._clock())
 
     def device_down(self, identity: Identity, status: Status, reason: str) -> None:
         self._device(identity).mark_down(status, reason)
+
+    def watch_xids(self, identity: Identity, failure: str | None) -> None:
+        self._device(identity).xids.watch(failure)
+
+    def put_xid(self, identity: Identity, code: int, witness: Witness) -> None:
+        self._device(identity).xids.put(code, witness)
 
     def put_host(self, probe: str, reading: HostReading, next_in_seconds: float) -> None:
         self._host.put(probe, reading, self._clock() + next_in_seconds)
@@ -62,7 +75,7 @@ class Store:
         """Withhold what is overdue, and bin what has come in."""
         now = self._clock()
         for device in self._devices.values():
-            device.check_silence(now)
+            device.expire(now)
         self._host.expire(now)
         self._totals.flush()
 
@@ -70,6 +83,15 @@ class Store:
         self.tick()
         devices = tuple(device.snapshot() for device in self._ordered_devices())
         return Snapshot(time.time(), devices, self._host.snapshot(), sources=dict(self._sources))
+
+    def diagnosis(self) -> Diagnosis:
+        self.tick()
+        sources = {
+            name: SourceDiagnosis(source.up, self._problems(name))
+            for name, source in self._sources.items()
+        }
+        devices = [device.diagnosis() for device in self._ordered_devices()]
+        return Diagnosis(sources, devices, self._host.diagnosis())
 
     def families(self) -> tuple[Family, ...]:
         self.tick()
@@ -84,9 +106,18 @@ class Store:
         yield Point(agent_metrics.BUILD_INFO, self._build, 1)
         for name, source in self._sources.items():
             yield Point(agent_metrics.SOURCE_UP, (name,), float(source.up))
+            for part, problem in self._problems(name).items():
+                yield Point(agent_metrics.SOURCE_MISSING, (name, part, problem.reason), 1)
+        for points, _ in self._details.values():
+            yield from points
         for device in self._ordered_devices():
             yield from device.points()
         yield from self._host.points()
+
+    def _problems(self, source: str) -> dict[str, Problem]:
+        _, missing = self._details.get(source, ((), {}))
+        parts = {"all": self._sources[source].reason, **missing}
+        return {part: Problem.of(text) for part, text in parts.items() if text is not None}
 
     def _ordered_devices(self) -> list[Device]:
         return sorted(self._devices.values(), key=lambda d: (d.identity.kind, d.identity.index))

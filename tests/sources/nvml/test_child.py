@@ -7,7 +7,6 @@ import psutil
 import pynvml
 import pytest
 
-from accelscope.sources.nvml.source import EnergyCounter
 from tests.fake_nvml import EVERY_CALL, H100, steady
 from tests.support.commands import running
 from tests.support.waiting import wait_for
@@ -20,7 +19,7 @@ def is_read(scrape):
 
 
 def child_of(agent):
-    (child,) = psutil.Process(agent.process.pid).children()
+    (child,) = agent.children()
     return child
 
 
@@ -131,18 +130,3 @@ def test_the_child_ends_when_the_agent_is_killed_even_while_a_driver_call_hangs(
         child = child_of(agent)
         agent.process.kill()
         assert wait_for(lambda: has_ended(child))
-
-
-@pytest.mark.parametrize(
-    ("readings", "rises"),
-    [
-        pytest.param([(9000, 0), (9300, 1)], [0, 300], id="starts at zero"),
-        pytest.param([(9000, 0), (50, 1), (350, 2)], [0, 0, 300], id="reset"),
-        pytest.param([(9000, 0), (2**54, 1), (9600, 2), (9900, 3)], [0, 0, 0, 300], id="garbage"),
-        pytest.param([(0, 0), (420_000, 600)], [0, 420_000], id="long absence"),
-        pytest.param([(0, 5), (700, 5)], [0, 700], id="queued messages"),
-    ],
-)
-def test_energy_rises_only_by_what_a_gpu_could_have_used(readings, rises):
-    counter = EnergyCounter()
-    assert [counter.rise(joules, now) for joules, now in readings] == rises

@@ -130,7 +130,7 @@ def test_implausible_values_are_left_out_with_a_reason(agent, gpus):
 
     wait_for(lambda: len(missing()) == 2)
     assert missing() == {
-        "bandwidth_utilization": "the driver gave no value",
+        "bandwidth_utilization": "impossible reading: nan",
         "temperature": "impossible reading: 511",
     }
     agent.scrape_when(lambda s: gauges(s, gpu)["memory_temperature_celsius"] is None)

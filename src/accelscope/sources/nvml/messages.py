@@ -8,7 +8,7 @@ import struct
 
 from msgspec import Struct
 
-from accelscope.model.readings import DeviceReading, Identity
+from accelscope.model.readings import DeviceReading, Identity, Status
 from accelscope.model.selection import DeviceSelection
 
 LENGTH = struct.Struct("!I")
@@ -16,7 +16,15 @@ LENGTH = struct.Struct("!I")
 
 class Orders(Struct, frozen=True):
     interval_seconds: float
+    slow_interval_seconds: float
     selection: DeviceSelection
+    procfs: str
+    sysfs: str
+    let_sleep: bool
+    quarantined: tuple[int, ...] = ()
+    """Indexes of GPUs that must not be touched."""
+    take_turns_seconds: float = 0.0
+    """For how long the GPUs are read one at a time, so that a crash names its GPU."""
 
 
 class Started(Struct, frozen=True, tag=True):
@@ -28,14 +36,23 @@ class Failed(Struct, frozen=True, tag=True):
     """The driver is of no use in this process, which ends."""
 
     reason: str
-    absent: bool = False  # there is nothing to read, rather than something broken
+    status: Status = "unavailable"
+
+
+class Opened(Struct, frozen=True, tag=True):
+    identity: Identity
 
 
 class Polled(Struct, frozen=True, tag=True):
     reading: DeviceReading
-    energy_counter_joules: float | None  # since the driver was loaded
+    events_failure: str | None
     poll_seconds: float
     call_seconds: dict[str, list[float]]
+
+
+class XidEvents(Struct, frozen=True, tag=True):
+    identity: Identity
+    codes: list[int]
 
 
 class Excluded(Struct, frozen=True, tag=True):
@@ -46,7 +63,15 @@ class Excluded(Struct, frozen=True, tag=True):
 class Unreachable(Struct, frozen=True, tag=True):
     index: int
     identity: Identity | None  # None if it has never answered
+    status: Status
     reason: str
 
 
-Message = Started | Failed | Polled | Excluded | Unreachable
+class Turn(Struct, frozen=True, tag=True):
+    """A GPU's thread goes into the driver, or has come out."""
+
+    index: int
+    begins: bool
+
+
+Message = Started | Failed | Opened | Polled | XidEvents | Excluded | Unreachable | Turn

@@ -3,11 +3,11 @@
 import logging
 from typing import NamedTuple
 
+from accelscope.model import reasons
+from accelscope.model.readings import Status
 from accelscope.model.selection import DeviceSelection, names
 
 log = logging.getLogger(__name__)
-
-_SILENT = "no answer"
 
 
 class Answer(NamedTuple):
@@ -16,28 +16,29 @@ class Answer(NamedTuple):
     uuid: str  # empty if it was not opened
     is_read: bool = False
     problem: str | None = None
+    status: Status = "ok"
 
 
 class Roll:
     def __init__(self, count: int, selection: DeviceSelection) -> None:
         self._count = count
         self._selection = selection
-        self._answers: dict[int, Answer] = {}
+        self.answers: dict[int, Answer] = {}
 
     @property
     def complete(self) -> bool:
-        return len(self._answers) == self._count
+        return len(self.answers) == self._count
 
     @property
     def failure(self) -> str | None:
         """Why nothing is read, if there is a GPU that should be."""
-        if any(answer.is_read for answer in self._answers.values()):
+        if any(answer.is_read for answer in self.answers.values()):
             return None
-        ordered = sorted(self._answers.items())
+        ordered = sorted(self.answers.items())
         return next((f"gpu {i}: {each.problem}" for i, each in ordered if each.problem), None)
 
     def note(self, index: int, answer: Answer) -> None:
-        before, self._answers[index] = self._answers.get(index), answer
+        before, self.answers[index] = self.answers.get(index), answer
         if answer.problem and not answer.uuid and answer != before:  # the store logs the others
             log.warning("gpu %d cannot be opened: %s", index, answer.problem)
         if before is None and self.complete:
@@ -46,14 +47,14 @@ class Roll:
     def note_silence(self) -> None:
         """Stop waiting for first answers or, if all are in, for the next readings."""
         if self.complete:
-            silent = {index: each.uuid for index, each in self._answers.items() if each.is_read}
+            silent = {index: each.uuid for index, each in self.answers.items() if each.is_read}
         else:
-            silent = {index: "" for index in range(self._count) if index not in self._answers}
+            silent = {index: "" for index in range(self._count) if index not in self.answers}
         for index, uuid in silent.items():
-            self.note(index, Answer(uuid, problem=_SILENT))
+            self.note(index, Answer(uuid, problem=reasons.NO_ANSWER.text, status="hung"))
 
     def _warn_of_unused_entries(self) -> None:
-        uuids = {index: answer.uuid for index, answer in self._answers.items()}
+        uuids = {index: answer.uuid for index, answer in self.answers.items()}
         for entry in self._selection.include + self._selection.exclude:
             if not any(names(entry, index, uuid) for index, uuid in uuids.items()):
                 certain = isinstance(entry, int) or all(uuids.values())

@@ -11,7 +11,9 @@ from typing import BinaryIO
 
 import msgspec
 
-from accelscope.sources.nvml.child.driver import Driver, DriverError
+from accelscope.model import reasons
+from accelscope.sources.nvml.child.driver import UNKNOWN, Driver, DriverError
+from accelscope.sources.nvml.child.turns import Turns
 from accelscope.sources.nvml.child.worker import Worker
 from accelscope.sources.nvml.messages import LENGTH, Failed, Message, Orders, Started
 
@@ -38,7 +40,7 @@ class Session:
             try:
                 work()
             except DriverError as error:
-                self.send(Failed(str(error), error.means_no_driver))
+                self.send(Failed(str(error)))
             except Exception as error:  # noqa: BLE001 - a worker's boundary
                 traceback.print_exc()
                 self.send(Failed(f"the driver's process failed: {error!r}"))
@@ -49,16 +51,22 @@ class Session:
 
     def run(self) -> None:
         driver = Driver()
-        driver.call("nvmlInit")
+        try:
+            driver.call("nvmlInit")
+        except DriverError as error:
+            if error.code == UNKNOWN:
+                raise DriverError(UNKNOWN, reasons.INIT_FAILS) from None
+            raise
         try:
             count = driver.call("nvmlDeviceGetCount")
             if count == 0:
-                self.send(Failed("the driver lists none", absent=True))
+                self.send(Failed(reasons.NO_GPU.text))
                 return
             version = driver.call_or("", "nvmlSystemGetDriverVersion")
             self.send(Started(count, version))
+            turns = Turns(self._orders.take_turns_seconds, self.send)
             workers = [
-                Worker(index, version, self._orders, self.send, self.stopping)
+                Worker(index, version, self._orders, self.send, turns, self.stopping)
                 for index in range(count)
             ]
             for thread in [self.start(worker.run) for worker in workers]:

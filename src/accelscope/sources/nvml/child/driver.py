@@ -1,56 +1,65 @@
 """The boundary with pynvml: times each call, and turns NVML's codes into what to do about them."""
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import pynvml
+
+from accelscope.model import reasons
 
 T = TypeVar("T")
 
 NOT_SUPPORTED = 3
 NOT_FOUND = 6
+TIMEOUT = 10
 FUNCTION_NOT_FOUND = 13
+GPU_IS_LOST = 15
 NO_DATA = 21
+UNKNOWN = 999
 
 _REASONS = {
-    1: "the driver was unloaded",
-    2: "not known to this driver",
-    NOT_SUPPORTED: "not supported by this GPU",
-    4: "no permission",
-    8: "the GPU lacks external power",
-    9: "the NVIDIA kernel driver is not loaded",
-    11: "the GPU has an interrupt fault",
-    12: "libnvidia-ml.so.1 is missing (a container needs the NVIDIA runtime's utility capability)",
-    FUNCTION_NOT_FOUND: "the driver is too old",
-    15: "the GPU has fallen off the bus",
-    16: "the GPU needs a reset",
-    17: "the operating system denies access to the device nodes",
-    18: "the NVIDIA library and kernel module differ in version; reload the module or reboot",
-    NO_DATA: "the driver gave no value",
-    25: "the driver is too old",
-    26: "removed from this driver",
-    28: "the GPU was not found",
+    1: reasons.UNLOADED,
+    2: reasons.UNKNOWN_TO_DRIVER,
+    NOT_SUPPORTED: reasons.UNSUPPORTED,
+    4: reasons.NO_PERMISSION,
+    8: reasons.NO_POWER,
+    9: reasons.NOT_LOADED,
+    11: reasons.INTERRUPT_FAULT,
+    12: reasons.NO_LIBRARY,
+    FUNCTION_NOT_FOUND: reasons.OLD_DRIVER,
+    GPU_IS_LOST: reasons.OFF_BUS,
+    16: reasons.NEEDS_RESET,
+    17: reasons.NO_DEVICE_NODES,
+    18: reasons.VERSION_MISMATCH,
+    NO_DATA: reasons.NO_VALUE,
+    25: reasons.OLD_DRIVER,
+    26: reasons.REMOVED,
+    28: reasons.NOT_LISTED,
 }
 _LASTING = {2, NOT_SUPPORTED, 4, FUNCTION_NOT_FOUND, 22, 24, 25, 26, 30}
-_GPU_GONE = {8, 11, 15, 16, 28}
+_GPU_GONE = {8, 11, GPU_IS_LOST, 16, 28}
 _DRIVER_GONE = {1, 9, 12, 18}
-_NO_DRIVER = {9, 12}
+_NOTHING_NEW = {NOT_FOUND, TIMEOUT, NO_DATA}
 
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+_ALL_ONES = (-1, 2**32 - 1, 2**64 - 1)
+_LAST_ECC_FIELD = 31
 
 _FIRST_RETRY_SECONDS = 0.5  # NOT_SUPPORTED is sometimes transient
 _LAST_RETRY_SECONDS = 300.0
 
 
 class DriverError(Exception):
-    def __init__(self, code: int, reason: str = "") -> None:
-        super().__init__(reason or _REASONS.get(code, f"the driver failed with NVML error {code}"))
+    def __init__(self, code: int, reason: reasons.Reason | None = None) -> None:
+        reason = reason or _REASONS.get(code)
+        super().__init__(reason.text if reason else f"{reasons.DRIVER_ERROR.text} {code}")
         self.lasting = code in _LASTING
         self.ends_driver = code in _DRIVER_GONE
         self.ends_gpu = self.ends_driver or code in _GPU_GONE
-        self.means_no_driver = code in _NO_DRIVER
         self.code = code
 
 
@@ -59,22 +68,28 @@ class Driver:
 
     def __init__(self) -> None:
         self._seconds: defaultdict[str, list[float]] = defaultdict(list)
+        self._timed_as: str | None = None
+        self.failing_since = math.inf
+        """When a call first failed for no known cause, if none has worked since."""
 
     def call(self, name: str, *args: Any) -> Any:
         function = getattr(pynvml, name, None)
         if function is None:
-            raise DriverError(FUNCTION_NOT_FOUND, "nvidia-ml-py is too old")
+            raise DriverError(FUNCTION_NOT_FOUND, reasons.OLD_BINDING)
         start = time.perf_counter()
         try:
             result = function(*args)
         except pynvml.NVMLError as error:
             # A slow failure is the latency that matters most; a refusal is no call at all.
             if error.value not in _LASTING:
-                self._seconds[name].append(time.perf_counter() - start)
+                self._seconds[self._timed_as or name].append(time.perf_counter() - start)
+                if error.value not in _NOTHING_NEW:
+                    self.failing_since = min(self.failing_since, time.monotonic())
             raise DriverError(error.value) from None
         except UnicodeDecodeError:  # pynvml decodes whatever bytes the driver left in a buffer
-            raise DriverError(NOT_SUPPORTED, "the driver gave unreadable text") from None
-        self._seconds[name].append(time.perf_counter() - start)
+            raise DriverError(NOT_SUPPORTED, reasons.UNREADABLE) from None
+        self._seconds[self._timed_as or name].append(time.perf_counter() - start)
+        self.failing_since = math.inf
         return result
 
     def call_or(self, default: Any, name: str, *args: Any) -> Any:
@@ -93,24 +108,59 @@ class Driver:
                 raise
             return None
 
+    def fields(
+        self, handle: Any, requests: Sequence[int | tuple[int, int]]
+    ) -> list[float | DriverError]:
+        """Each request is a field's id, or its id and scope. One that fails costs only itself."""
+        records = self.call("nvmlDeviceGetFieldValues", handle, requests)
+        return [_field_value(record) for record in records]
+
     def field(self, handle: Any, field_id: int) -> float:
-        (record,) = self.call("nvmlDeviceGetFieldValues", handle, [field_id])
-        if record.nvmlReturn:
-            raise DriverError(record.nvmlReturn)
-        value = union_value(record.value, record.valueType)
-        if not (value or record.valueType or record.timestamp):  # the driver never filled it in
-            raise DriverError(NO_DATA)
+        (value,) = self.fields(handle, [field_id])
+        if isinstance(value, DriverError):
+            raise value
         return value
+
+    @contextmanager
+    def timed_as(self, name: str) -> Iterator[None]:
+        """Time the calls under one name: each name costs a histogram's worth of series."""
+        self._timed_as = name
+        try:
+            yield
+        finally:
+            self._timed_as = None
 
     def take_call_seconds(self) -> dict[str, list[float]]:
         taken, self._seconds = self._seconds, defaultdict(list)
         return dict(taken)
 
 
+def _field_value(record: Any) -> float | DriverError:
+    if code := record.nvmlReturn:
+        if code in _GPU_GONE or code in _DRIVER_GONE:
+            raise DriverError(code)
+        return DriverError(code)
+    value_type = record.valueType
+    # With ECC off, old drivers leave its records as they were, which reads as the double 0.0.
+    # DCGM works around the same, as NVML bug 2009232.
+    if value_type == 0 and record.fieldId <= _LAST_ECC_FIELD:
+        return DriverError(NOT_SUPPORTED)
+    try:
+        value = union_value(record.value, value_type)
+    except DriverError as error:
+        return error
+    return value if value or value_type or record.timestamp else DriverError(NO_DATA)
+
+
+def checked(value: float) -> float:
+    """NVML's mark for "not available" becomes infinity, which stays impossible in any unit."""
+    return math.inf if value in _ALL_ONES else float(value)
+
+
 def union_value(value: Any, value_type: int) -> float:
     if not 0 <= value_type < len(_VALUE_MEMBERS):
         raise DriverError(NO_DATA)
-    return float(getattr(value, _VALUE_MEMBERS[value_type]))
+    return checked(getattr(value, _VALUE_MEMBERS[value_type]))
 
 
 class Attempt(Generic[T]):

@@ -17,15 +17,14 @@ _LAST_INSTANT_CAPABILITY = (8, 0)
 
 
 class PowerSampler:
-    def __init__(self, driver: Driver, handle: Any) -> None:
+    def __init__(self, driver: Driver, handle: Any, capability: tuple[int, int] | None) -> None:
         self._ring = PowerRing(driver, handle)
         self._drain = Attempt(self._ring.drain)
         self._instant = Attempt(lambda: driver.field(handle, _FIELD_POWER_INSTANT) / 1000)
         self._usage = Attempt(lambda: driver.call("nvmlDeviceGetPowerUsage", handle) / 1000)
-        capability = driver.call_or(None, "nvmlDeviceGetCudaComputeCapability", handle)
         self._usage_method: PowerMethod = "unspecified"
         if capability is not None:
-            is_instant = tuple(capability) <= _LAST_INSTANT_CAPABILITY
+            is_instant = capability <= _LAST_INSTANT_CAPABILITY
             self._usage_method = "instant" if is_instant else "average"
         self._polled: list[tuple[int, float]] = []
         self._polls_continue = False

@@ -70,7 +70,7 @@ class PowerRing:
         self._following, self.newest_watts = False, None
         samples = self._fetch(0)
         if not samples or abs(samples[-1][0] - self._newest[0]) <= _SAME_SAMPLE_US:
-            raise DriverError(NOT_SUPPORTED, "the driver's power buffer does not fill")
+            raise DriverError(NOT_SUPPORTED)  # the buffer does not fill
         self._cursor, self._newest = samples[-2:][0][0], samples[-1]
         self._advanced_at_us = time.monotonic_ns() // 1000
         self._offset_us = self._advanced_at_us - self._newest[0]

@@ -1,14 +1,26 @@
-"""Which NVML call gives which signal, in the units of `device_metrics.SIGNALS`."""
+"""Which NVML call gives which signal, in the units of `device_metrics`' tables."""
 
+import re
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from accelscope.model import reasons
 from accelscope.model.readings import memory_signals
-from accelscope.sources.nvml.child.driver import NOT_SUPPORTED, Attempt, Driver, DriverError
+from accelscope.sources.nvml.child.driver import (
+    NO_DATA,
+    NOT_SUPPORTED,
+    Attempt,
+    Driver,
+    DriverError,
+    checked,
+)
 
 Values = dict[str, float]
 Way = Callable[[Driver, Any], Values]
+Table = dict[tuple[str, ...], tuple[Way, ...]]
+"""Signals, and the ways to read them. A later way is for a driver that lacks an earlier one."""
 
 # Numbers from nvml.h. The installed pynvml may be older or newer than the driver.
 _MEMORY_V2 = 0x02000028
@@ -19,6 +31,19 @@ _CLOCKS = ("graphics", "sm", "memory", "video")
 
 def _scalar(signal: str, call: str, *args: int, times: float = 1, over: float = 1) -> Way:
     return lambda driver, handle: {signal: driver.call(call, handle, *args) * times / over}
+
+
+def _alone(signal: str, call: str) -> Table:
+    return {(signal,): (_scalar(signal, call),)}
+
+
+def _codec(signal: str, call: str) -> Table:
+    return {(signal,): (lambda driver, handle: {signal: driver.call(call, handle)[0]},)}
+
+
+def _energy(driver: Driver, handle: Any) -> Values:
+    millijoules = driver.call("nvmlDeviceGetTotalEnergyConsumption", handle)
+    return {"energy_joules": checked(millijoules) / 1000}
 
 
 def _utilization(driver: Driver, handle: Any) -> Values:
@@ -34,6 +59,21 @@ def _memory(version: int | None) -> Way:
     return read
 
 
+def host_memory(procfs: str) -> Way:
+    """For a GPU with no memory of its own. NVML either refuses, or counts the page cache."""
+
+    def read(driver: Driver, handle: Any) -> Values:
+        try:
+            text = Path(procfs, "meminfo").read_bytes()
+            kib = dict(re.findall(rb"^(Mem\w+): +(\d+) kB", text, re.MULTILINE))
+            total, available = int(kib[b"MemTotal"]), int(kib[b"MemAvailable"])
+        except (OSError, KeyError):
+            raise DriverError(NO_DATA, reasons.NO_MEMINFO) from None
+        return memory_signals(1024 * (total - available), 1024 * total)
+
+    return read
+
+
 def _memory_temperature(driver: Driver, handle: Any) -> Values:
     celsius = driver.field(handle, _FIELD_MEMORY_TEMPERATURE)
     if celsius == 0:  # what a card with no such sensor can answer
@@ -41,44 +81,59 @@ def _memory_temperature(driver: Driver, handle: Any) -> Values:
     return {"memory_temperature_celsius": celsius}
 
 
-# The key is the signal that is given a reason when all ways fail. A later way is for a driver
-# that lacks an earlier one.
-EVERY_TICK: dict[str, tuple[Way, ...]] = {"gpu_utilization": (_utilization,)}
-EVERY_INTERVAL: dict[str, tuple[Way, ...]] = {
-    "memory_utilization": (_memory(_MEMORY_V2), _memory(None)),
-    "temperature": (
+MEMORY = ("memory_utilization", "memory_used_bytes", "memory_total_bytes")
+OWN_MEMORY: Table = {MEMORY: (_memory(_MEMORY_V2), _memory(None))}
+
+EVERY_TICK: Table = {
+    ("energy_joules",): (_energy,),
+    ("gpu_utilization", "memory_busy_percent"): (_utilization,),
+}
+EVERY_INTERVAL: Table = {
+    **OWN_MEMORY,
+    ("temperature",): (
         _scalar("temperature", "nvmlDeviceGetTemperatureV", _DIE_SENSOR),
         _scalar("temperature", "nvmlDeviceGetTemperature", _DIE_SENSOR),
     ),
-    "memory_temperature_celsius": (_memory_temperature,),
-    "power_limit_watts": (
+    ("memory_temperature_celsius",): (_memory_temperature,),
+    ("power_limit_watts",): (
         _scalar("power_limit_watts", "nvmlDeviceGetEnforcedPowerLimit", over=1000),
         _scalar("power_limit_watts", "nvmlDeviceGetPowerManagementLimit", over=1000),
     ),
-    "fan_percent": (_scalar("fan_percent", "nvmlDeviceGetFanSpeed"),),
+    ("fan_percent",): (_scalar("fan_percent", "nvmlDeviceGetFanSpeed"),),
     **{
-        signal: (_scalar(signal, "nvmlDeviceGetClockInfo", number, times=1e6),)
+        (signal,): (_scalar(signal, "nvmlDeviceGetClockInfo", number, times=1e6),)
         for number, signal in enumerate(f"{clock}_clock_hertz" for clock in _CLOCKS)
     },
+}
+EVERY_SLOW_INTERVAL: Table = {
+    **_codec("encoder_percent", "nvmlDeviceGetEncoderUtilization"),
+    **_codec("decoder_percent", "nvmlDeviceGetDecoderUtilization"),
+    **_alone("pcie_generation", "nvmlDeviceGetCurrPcieLinkGeneration"),
+    **_alone("pcie_max_generation", "nvmlDeviceGetMaxPcieLinkGeneration"),
+    **_alone("pcie_lanes", "nvmlDeviceGetCurrPcieLinkWidth"),
+    **_alone("pcie_max_lanes", "nvmlDeviceGetMaxPcieLinkWidth"),
+    ("mig_enabled",): (
+        lambda driver, handle: {"mig_enabled": driver.call("nvmlDeviceGetMigMode", handle)[0]},
+    ),
 }
 
 
 class SignalReader:
     """Reads one of the tables above from one GPU. A failure costs only its own signals."""
 
-    def __init__(self, table: dict[str, tuple[Way, ...]], driver: Driver, handle: Any) -> None:
+    def __init__(self, table: Table, driver: Driver, handle: Any) -> None:
         self._attempts = {
-            signal: [Attempt(partial(way, driver, handle)) for way in ways]
-            for signal, ways in table.items()
+            names: [Attempt(partial(way, driver, handle)) for way in ways]
+            for names, ways in table.items()
         }
 
     def read(self, values: Values, missing: dict[str, str]) -> None:
-        for signal, attempts in self._attempts.items():
+        for names, attempts in self._attempts.items():
             for attempt in attempts:
                 found = attempt()
                 if not attempt.ruled_out:
                     break
             if found is None:
-                missing[signal] = str(attempt.error)
+                missing.update(dict.fromkeys(names, str(attempt.error)))
             else:
                 values.update(found)

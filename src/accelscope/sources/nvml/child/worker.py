@@ -3,65 +3,27 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
 from typing import Any
 
+from accelscope.model import reasons
 from accelscope.model.readings import (
+    SILENCE_SECONDS,
     TICK_SECONDS,
-    DeviceReading,
-    Gauges,
     Identity,
-    Trace,
-    longest_hold_seconds,
+    Status,
     substitute_uuid,
 )
-from accelscope.sources.nvml.child import gpm, signals
-from accelscope.sources.nvml.child.driver import Attempt, Driver, DriverError
-from accelscope.sources.nvml.child.power import PowerSampler
-from accelscope.sources.nvml.messages import Excluded, Message, Orders, Polled, Unreachable
+from accelscope.sources.nvml.child import gpm
+from accelscope.sources.nvml.child.driver import Driver, DriverError
+from accelscope.sources.nvml.child.gpu import Gpu
+from accelscope.sources.nvml.child.turns import Turns
+from accelscope.sources.nvml.messages import Excluded, Message, Opened, Orders, Unreachable
+from accelscope.sources.nvml.sleep import PowerState
 from accelscope.sources.schedule import Schedule
 
 _REOPEN_SECONDS = 2.0
-
-
-class Gpu:
-    """One open GPU."""
-
-    def __init__(self, driver: Driver, handle: Any, identity: Identity) -> None:
-        self._driver = driver
-        self._identity = identity
-        self._every_tick = signals.SignalReader(signals.EVERY_TICK, driver, handle)
-        self._every_interval = signals.SignalReader(signals.EVERY_INTERVAL, driver, handle)
-        self._energy = Attempt(
-            lambda: driver.call("nvmlDeviceGetTotalEnergyConsumption", handle) / 1000
-        )
-        self.power = PowerSampler(driver, handle)
-        self.gpm = gpm.Gpm(driver, handle)
-
-    def poll(self, gauges_due: bool) -> Polled:
-        start = time.perf_counter()
-        values: signals.Values = {}
-        missing: dict[str, str] = {}
-        # Read side by side, so that the histogram and the counter cover the same time.
-        power, energy = self.power.take_trace(), self._energy()
-        self._every_tick.read(values, missing)
-        utilization = None
-        if "gpu_utilization" in values:
-            now_us, hold = time.monotonic_ns() // 1000, longest_hold_seconds(TICK_SECONDS)
-            utilization = Trace([now_us], [values["gpu_utilization"]], hold)
-        if gauges_due:
-            self._every_interval.read(values, missing)
-            self.gpm.read(values, missing)
-            self.power.read_gauge(values, missing)
-        reading = DeviceReading(
-            self._identity,
-            Gauges(values, missing) if gauges_due else None,
-            power=power,
-            power_method=self.power.method,
-            utilization_percent=utilization,
-        )
-        seconds = time.perf_counter() - start
-        return Polled(reading, energy, seconds, self._driver.take_call_seconds())
+_POLL_PATIENCE_SECONDS = 0.3
+_OPEN_PATIENCE_SECONDS = SILENCE_SECONDS / 2  # without persistence mode, opening is slow
 
 
 class Worker:
@@ -71,34 +33,63 @@ class Worker:
         driver_version: str,
         orders: Orders,
         send: Callable[[Message], None],
+        turns: Turns,
         stopping: threading.Event,
     ) -> None:
         self._index = index
         self._driver_version = driver_version
         self._orders = orders
         self._send = send
+        self._turns = turns
         self._stopping = stopping
         self._driver = Driver()
+        self._identity: Identity | None = None
+        self._power_state: PowerState | None = None
 
     def run(self) -> None:
         if self._orders.selection.rules_out(self._index):
             self._send(Excluded(self._index, ""))
             return
-        identity = None
+        if self._index in self._orders.quarantined:
+            self._report("quarantined", reasons.CRASHES.text)
+            return
         while not self._stopping.is_set():
+            if self._is_asleep():
+                self._report("asleep", reasons.ASLEEP.text)
+                self._stopping.wait(TICK_SECONDS)
+                continue
             try:
-                handle = self._driver.call("nvmlDeviceGetHandleByIndex", self._index)
-                identity = self._identify(handle)
-                if not self._orders.selection.allows(self._index, identity.uuid):
-                    self._send(Excluded(self._index, identity.uuid))
+                with self._turns.take(self._index, _OPEN_PATIENCE_SECONDS):
+                    gpu = self._open()
+                if gpu is None:
                     return
-                self._follow(Gpu(self._driver, handle, identity))
+                self._follow(gpu)
             except DriverError as error:
                 if error.ends_driver:
                     raise
                 self._driver.take_call_seconds()
-                self._send(Unreachable(self._index, identity, str(error)))
+                was_read = self._identity is not None and not error.lasting
+                self._report("lost" if error.ends_gpu or was_read else "unavailable", str(error))
                 self._stopping.wait(_REOPEN_SECONDS)
+
+    def _report(self, status: Status, reason: str) -> None:
+        self._send(Unreachable(self._index, self._identity, status, reason))
+
+    def _is_asleep(self) -> bool:
+        return self._power_state is not None and self._power_state.is_suspended()
+
+    def _open(self) -> Gpu | None:
+        """None for a GPU that is not chosen."""
+        handle = self._driver.call("nvmlDeviceGetHandleByIndex", self._index)
+        identity = self._identify(handle)
+        if not self._orders.selection.allows(self._index, identity.uuid):
+            self._send(Excluded(self._index, identity.uuid))
+            return None
+        self._identity = identity
+        self._send(Opened(identity))
+        if self._orders.let_sleep:
+            self._power_state = PowerState.if_managed(self._orders.sysfs, identity.pci_bus_id)
+        return Gpu(self._driver, handle, identity, self._orders, self._send)
 
     def _identify(self, handle: Any) -> Identity:
         # A passing failure of what the UUID is made from must not give the GPU a second identity.
@@ -123,15 +114,25 @@ class Worker:
         )
 
     def _follow(self, gpu: Gpu) -> None:
-        with closing(gpu.gpm):
-            if gpu.gpm.prime():
+        try:
+            with self._turns.take(self._index, _OPEN_PATIENCE_SECONDS):
+                must_wait = gpu.prime()
+            if must_wait:
                 self._stopping.wait(gpm.MIN_SPACING_SECONDS)
             self._driver.take_call_seconds()  # calls made once would each add a histogram
             schedule = Schedule(self._orders.interval_seconds)
-            while not self._stopping.is_set():
-                now = time.monotonic()
-                if now >= gpu.power.next_poll:
-                    gpu.power.poll()
-                if now >= schedule.next_tick:
-                    self._send(gpu.poll(schedule.take(now)))
+            while not (self._stopping.is_set() or gpu.mode_changed or self._is_asleep()):
+                with self._turns.take(self._index, _POLL_PATIENCE_SECONDS):
+                    now = time.monotonic()
+                    if now >= gpu.power.next_poll:
+                        gpu.power.poll()
+                    if now >= schedule.next_tick:
+                        self._send(gpu.poll(schedule.take(now)))
                 self._stopping.wait(min(schedule.next_tick, gpu.power.next_poll) - time.monotonic())
+        except DriverError:
+            with self._turns.take(self._index, _POLL_PATIENCE_SECONDS):
+                gpu.report_last_events()
+            raise
+        finally:
+            with self._turns.take(self._index, _POLL_PATIENCE_SECONDS):
+                gpu.close()

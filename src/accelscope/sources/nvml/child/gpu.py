@@ -1,0 +1,170 @@
+"""One open GPU: what is read on each tick, each interval and each slow interval."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from accelscope.model import reasons
+from accelscope.model.device_metrics import COUNTS
+from accelscope.model.readings import (
+    TICK_SECONDS,
+    DeviceReading,
+    Gauges,
+    Identity,
+    MigInstance,
+    Trace,
+    longest_hold_seconds,
+)
+from accelscope.sources.nvml.child import signals
+from accelscope.sources.nvml.child.driver import GPU_IS_LOST, Driver, DriverError
+from accelscope.sources.nvml.child.events import Events
+from accelscope.sources.nvml.child.fields import HealthFields
+from accelscope.sources.nvml.child.gpm import Gpm
+from accelscope.sources.nvml.child.mig import Mig
+from accelscope.sources.nvml.child.nvlink import NvLinks
+from accelscope.sources.nvml.child.power import PowerSampler
+from accelscope.sources.nvml.child.signals import SignalReader, Values
+from accelscope.sources.nvml.child.throttle import Throttle
+from accelscope.sources.nvml.messages import Message, Orders, Polled, XidEvents
+
+# The compute capabilities of the chips with no memory of their own: Jetson TX1, TX2, Xavier, Orin,
+# Thor (10.1 before CUDA 13) and GB10. A refused memory query is no proof, since refusals can pass.
+_UNIFIED = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0), (12, 1)}
+_NOT_UNDER_MIG = {
+    *("gpu_utilization", "memory_busy_percent", "encoder_percent", "decoder_percent"),
+    *("rows_corrected", "rows_uncorrected", "remap_pending", "remap_failed"),
+}
+_ALL_FAIL_SECONDS = 1.5
+
+
+class Gpu:
+    def __init__(
+        self,
+        driver: Driver,
+        handle: Any,
+        identity: Identity,
+        orders: Orders,
+        send: Callable[[Message], None],
+    ) -> None:
+        self._driver = driver
+        self._identity = identity
+        self._orders = orders
+        capability = driver.call_or(None, "nvmlDeviceGetCudaComputeCapability", handle)
+        self._constants = {"memory_unified": float(capability in _UNIFIED)} if capability else {}
+        gauges = signals.EVERY_INTERVAL
+        if capability in _UNIFIED:
+            gauges = gauges | {signals.MEMORY: (signals.host_memory(orders.procfs),)}
+        self._every_tick = SignalReader(signals.EVERY_TICK, driver, handle)
+        self._every_interval = SignalReader(gauges, driver, handle)
+        self._throttle = Throttle(driver, handle, identity.driver_version)
+        self._slow_reads = (
+            SignalReader(signals.EVERY_SLOW_INTERVAL, driver, handle).read,
+            HealthFields(driver, handle).read,
+            NvLinks(driver, handle, capability).read,
+        )
+        self._slow_seconds = max(orders.slow_interval_seconds, orders.interval_seconds)
+        self._slow_due = -math.inf
+        self._events = Events(driver, handle, lambda codes: send(XidEvents(identity, codes)))
+        self._gpm = Gpm(driver, handle)
+        is_sliced = driver.call_or([0], "nvmlDeviceGetMigMode", handle)[0] == 1
+        self._mig = Mig(driver, handle) if is_sliced else None
+        self.power = PowerSampler(driver, handle, capability)
+        self.mode_changed = False
+        """MIG was turned on or off, which changes what the GPU supports: open it again."""
+
+    def prime(self) -> bool:
+        """Take what a first poll needs. True if that has to wait for GPM's shortest spacing."""
+        self._events.drain()
+        self._gpm.read({}, {})
+        if self._mig is not None:
+            self._mig.read()
+        return self._gpm.is_primed or self._mig is not None
+
+    def poll(self, gauges_due: bool) -> Polled:
+        start = time.monotonic()
+        self._events.drain()
+        slow: Values = dict(self._constants)
+        slow_missing: dict[str, str] = {}
+        slow_due = start >= self._slow_due
+        if slow_due:  # first, so that however long it takes, the other readings are fresh
+            self._read_slow(start, slow, slow_missing)
+        values: Values = {}
+        missing: dict[str, str] = {}
+        read_at = time.monotonic()
+        power = self.power.take_trace()
+        self._every_tick.read(values, missing)  # energy is next, so that both cover the same time
+        utilization = None
+        if "gpu_utilization" in values:
+            now_us, hold = time.monotonic_ns() // 1000, longest_hold_seconds(TICK_SECONDS)
+            utilization = Trace([now_us], [values["gpu_utilization"]], hold)
+        self._throttle.read_now(values, missing)
+        if slow_due:
+            with self._driver.timed_as("slow_signals"):
+                self._throttle.read_seconds(slow, slow_missing)
+        instances = self._read_gauges(values, missing) if gauges_due else []
+        end = time.monotonic()
+        if end - self._driver.failing_since > _ALL_FAIL_SECONDS:
+            raise DriverError(GPU_IS_LOST, reasons.ALL_CALLS_FAIL)
+        counts = _take_counts(values) | _take_counts(slow)
+        next_in, slow_in = read_at + self._orders.interval_seconds - end, self._slow_due - end
+        reading = DeviceReading(
+            self._identity,
+            self._gauges(values, missing, next_in) if gauges_due else None,
+            power=power,
+            power_method=self.power.method,
+            utilization_percent=utilization,
+            slow_gauges=self._gauges(slow, slow_missing, slow_in) if slow_due else None,
+            counts=counts,
+            instances=instances,
+        )
+        error = self._events.drain.error
+        return Polled(
+            reading, str(error) if error else None, end - start, self._driver.take_call_seconds()
+        )
+
+    def report_last_events(self) -> None:
+        """The error that lost the GPU may have come since the last drain."""
+        with suppress(DriverError):
+            self._events.drain()
+
+    def close(self) -> None:
+        self._events.close()
+        self._gpm.close()
+        if self._mig is not None:
+            self._mig.close()
+
+    def _read_slow(self, now: float, values: Values, missing: dict[str, str]) -> None:
+        # Each GPU has its own phase, because their calls queue on one lock in the driver.
+        phase, period = self._identity.index * TICK_SECONDS, self._slow_seconds
+        self._slow_due = now + period - (now - phase) % period
+        with self._driver.timed_as("slow_signals"):
+            for read in self._slow_reads:
+                read(values, missing)
+        if values.get("mig_enabled") in (0, 1):
+            self.mode_changed = values["mig_enabled"] != (self._mig is not None)
+
+    def _read_gauges(self, values: Values, missing: dict[str, str]) -> list[MigInstance]:
+        self._every_interval.read(values, missing)
+        self._gpm.read(values, missing)
+        self.power.read_gauge(values, missing)
+        if self._mig is None:
+            return []
+        instances = self._mig.read()
+        if self._mig.listing.error is None:
+            values["mig_instances"] = len(instances)
+        else:
+            missing["mig_instances"] = str(self._mig.listing.error)
+        return instances
+
+    def _gauges(self, values: Values, missing: dict[str, str], next_in_seconds: float) -> Gauges:
+        if self._mig is not None:
+            for name in _NOT_UNDER_MIG:
+                if missing.get(name) == reasons.UNSUPPORTED.text:
+                    missing[name] = reasons.UNDER_MIG.text
+        return Gauges(values, missing, next_in_seconds)
+
+
+def _take_counts(values: Values) -> Values:
+    return {key: values.pop(key) for key in list(values) if key.partition("/")[0] in COUNTS}

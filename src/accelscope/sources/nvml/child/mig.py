@@ -1,0 +1,68 @@
+"""MIG instances. They are listed anew on each read: a re-slice reuses handles and ids."""
+
+import re
+from itertools import islice
+from typing import Any, NamedTuple
+
+from accelscope.model.readings import Gauges, MigInstance
+from accelscope.sources.nvml.child.driver import NOT_FOUND, Attempt, Driver, DriverError
+from accelscope.sources.nvml.child.gpm import Gpm
+from accelscope.sources.nvml.child.signals import OWN_MEMORY, SignalReader, Values
+
+_MAX_SLOTS = 64
+_PROFILE = re.compile(r"\d+g\.\d+gb\S*$")  # of the GPU instance: without a leading "1c."
+
+
+class _Instance(NamedTuple):
+    profile: str
+    gpm: Gpm
+
+
+class Mig:
+    def __init__(self, driver: Driver, handle: Any) -> None:
+        self._driver = driver
+        self._handle = handle
+        self._instances: dict[tuple[int, str], _Instance] = {}  # by id and UUID
+        self.listing = Attempt(self._list)
+
+    def read(self) -> list[MigInstance]:
+        handles = self.listing() or {}
+        for key in self._instances.keys() - handles.keys():
+            self._instances.pop(key).gpm.close()
+        return [self._read(key, handle) for key, handle in handles.items()]
+
+    def close(self) -> None:
+        while self._instances:
+            self._instances.popitem()[1].gpm.close()
+
+    def _list(self) -> dict[tuple[int, str], Any]:
+        call, refusal = self._driver.call, None
+        found: dict[int, tuple[str, Any]] = {}
+        for slot in islice(range(call("nvmlDeviceGetMaxMigDeviceCount", self._handle)), _MAX_SLOTS):
+            try:
+                device = call("nvmlDeviceGetMigDeviceHandleByIndex", self._handle, slot)
+                number = call("nvmlDeviceGetGpuInstanceId", device)
+                if number not in found:  # the compute instances in it share its memory
+                    found[number] = call("nvmlDeviceGetUUID", device), device
+            except DriverError as error:
+                if error.ends_gpu:
+                    raise
+                if error.code != NOT_FOUND:  # which is an empty slot
+                    refusal = error
+        if refusal is not None and not found:
+            raise refusal
+        return {(number, uuid): device for number, (uuid, device) in found.items()}
+
+    def _read(self, key: tuple[int, str], device: Any) -> MigInstance:
+        if key not in self._instances:
+            profile = _PROFILE.search(self._driver.call_or("", "nvmlDeviceGetName", device))
+            gpm = Gpm(self._driver, self._handle, key[0])
+            self._instances[key] = _Instance(profile[0] if profile else "", gpm)
+        values: Values = {}
+        missing: dict[str, str] = {}
+        SignalReader(OWN_MEMORY, self._driver, device).read(values, missing)
+        for found in (values, missing):
+            found.pop("memory_utilization", None)
+        instance = self._instances[key]
+        instance.gpm.read(values, missing)
+        return MigInstance(key[0], instance.profile, Gauges(values, missing))

@@ -1,0 +1,72 @@
+"""Xid errors from the kernel's log, which has those that NVML gives no event for."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from accelscope.model import reasons
+
+_READ_BYTES = 16384  # /dev/kmsg gives one record for each read, and refuses a shorter buffer
+_MAX_READS = 1000  # at a time: some milliseconds
+
+# A priority below 8 is the kernel's own: a program that writes to the log cannot have one.
+# Under MIG the address goes on with " GPU-I:05", and old drivers leave out "PCI:".
+_XID = re.compile(
+    rb"[0-7],[^;]*;NVRM: Xid \((?:PCI:)?([0-9a-fA-F]{4,8}(?::[0-9a-fA-F]{2}){2})[^)]*\): (\d{1,9}),"
+)
+
+Slot = tuple[int, ...]
+
+
+class LoggedXid(NamedTuple):
+    slot: Slot
+    code: int
+
+
+def slot_of(bus_id: str) -> Slot:
+    """The domain, bus and device. The log gives no function."""
+    return tuple(int(part, 16) for part in re.findall(r"[0-9a-fA-F]+", bus_id)[:3])
+
+
+class KernelLog:
+    """Follows the log from its end. No read of /dev/kmsg blocks."""
+
+    def __init__(self, path: str) -> None:
+        self._file: int | None = None
+        self._partial = b""
+        self.failure: str | None = None
+        try:
+            self._file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            os.lseek(self._file, 0, os.SEEK_END)
+        except OSError as error:
+            self._fail(error)
+
+    def read(self) -> Iterator[LoggedXid]:
+        for _ in range(_MAX_READS):
+            if self._file is None:
+                return
+            try:
+                data = os.read(self._file, _READ_BYTES)
+            except BrokenPipeError:  # records were overwritten, and the next read goes on
+                continue
+            except BlockingIOError:
+                return
+            except OSError as error:
+                self._fail(error)
+                return
+            if not data:
+                return
+            *lines, rest = (self._partial + data).split(b"\n")
+            self._partial = rest[:_READ_BYTES]
+            for found in filter(None, map(_XID.match, lines)):
+                yield LoggedXid(slot_of(found[1].decode()), int(found[2]))
+
+    def close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None
+
+    def _fail(self, error: OSError) -> None:
+        self.failure = f"{reasons.NO_KERNEL_LOG.text}: {error.strerror}"
+        self.close()

@@ -1,0 +1,46 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from accelscope.config.schema import Histograms
+from accelscope.model.readings import DeviceReading, Identity
+from accelscope.store.counts import Follower
+from accelscope.store.store import Store
+from tests.support.scrape import Scrape
+
+
+@pytest.mark.parametrize(
+    ("readings", "rises"),
+    [
+        pytest.param([(9000, 0), (9300, 1)], [0, 300], id="starts at zero"),
+        pytest.param([(9000, 0), (50, 1), (350, 2)], [0, 0, 300], id="reset"),
+        pytest.param([(9000, 0), (2**54, 1), (9600, 2)], [0, None, 600], id="garbage"),
+        pytest.param([(9000, 0), (0, 1), (9600, 2)], [0, 0, 600], id="a passing zero"),
+        pytest.param([(9000, 0), (0, 1), (0, 2), (70, 3)], [0, 0, 0, 70], id="a lasting zero"),
+        pytest.param([(0, 0), (1e9, 1), (1e9 + 5, 2)], [0, None, 5], id="a lasting leap"),
+        pytest.param([(math.inf, 0), (math.nan, 1), (9, 2)], [None, None, 0], id="sentinels"),
+        pytest.param([(0, 0), (420_000, 600)], [0, 420_000], id="long absence"),
+        pytest.param([(0, 5), (700, 5)], [0, 700], id="queued messages"),
+    ],
+)
+def test_a_total_rises_only_by_what_could_have_happened(readings, rises):
+    follower = Follower(5000)
+    assert [follower.rise(value, now) for value, now in readings] == rises
+
+
+@given(st.lists(st.floats() | st.integers(0, 40_000)))
+def test_no_readings_make_a_counter_fall_or_outrun_the_time(values):
+    follower = Follower(1000)
+    rises = [follower.rise(value, 10 * i) or 0 for i, value in enumerate(values)]
+    assert min(rises, default=0) >= 0
+    assert sum(rises) <= 1000 * 13.5 * len(values)
+
+
+def test_a_link_that_drops_out_and_returns_makes_no_jump():
+    store, name = Store(Histograms()), "nvlink_crc_errors"
+    for links in ({0: 500, 1: 900}, {0: 501}, {0: 502}, {0: 503, 1: 904}):
+        counts = {f"{name}/{link}": value for link, value in links.items()}
+        store.put_device(DeviceReading(Identity("gpu", 0, "GPU-a", "nvml"), counts=counts))
+    assert Scrape.of_store(store).get("device_nvlink_errors_total") == 3 + 4
