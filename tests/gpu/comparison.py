@@ -4,6 +4,7 @@ import csv
 from typing import NamedTuple
 
 MIB = 2**20
+FLAGS = {"No": 0, "Yes": 1, "Disabled": 0, "Enabled": 1, "Not Active": 0, "Active": 1}
 
 
 class Pair(NamedTuple):
@@ -11,7 +12,7 @@ class Pair(NamedTuple):
     scale: float  # the metric's units in one of nvidia-smi's
     slack: float  # in nvidia-smi's units
     relative_slack: float = 0
-    clock: str | None = None
+    labels: tuple[tuple[str, str], ...] = ()
 
 
 LABELS = {
@@ -31,8 +32,38 @@ GAUGES = {
     "power.draw": Pair("device_power_watts", 1, 5, 0.1),  # an average, beside an instant reading
     "enforced.power.limit": Pair("device_power_limit_watts", 1, 0.01),
     **{
-        f"clocks.current.{clock}": Pair("device_clock_hertz", 1e6, 0, 0.05, clock)
+        f"clocks.current.{clock}": Pair("device_clock_hertz", 1e6, 0, 0.05, (("clock", clock),))
         for clock in ("graphics", "sm", "memory", "video")
+    },
+    "utilization.encoder": Pair("device_encoder_utilization_ratio", 0.01, 10),
+    "utilization.decoder": Pair("device_decoder_utilization_ratio", 0.01, 10),
+    "pcie.link.gen.max": Pair("device_pcie_link_max_generation", 1, 0),
+    "pcie.link.gen.current": Pair("device_pcie_link_generation", 1, 0),
+    "pcie.link.width.max": Pair("device_pcie_link_max_lanes", 1, 0),
+    "pcie.link.width.current": Pair("device_pcie_link_lanes", 1, 0),
+    "mig.mode.current": Pair("device_mig_enabled", 1, 0),
+    "remapped_rows.pending": Pair("device_row_remap_pending", 1, 0),
+    "remapped_rows.failure": Pair("device_row_remap_failed", 1, 0),
+    "retired_pages.pending": Pair("device_page_retirement_pending", 1, 0),
+    **{
+        field: Pair(f"device_{metric}", 1, 0, labels=(("error", error),))
+        for error, rows in (("corrected", "correctable"), ("uncorrected", "uncorrectable"))
+        for field, metric in (
+            (f"ecc.errors.{error}.volatile.total", "ecc_volatile_errors"),
+            (f"ecc.errors.{error}.aggregate.total", "ecc_lifetime_errors"),
+            (f"remapped_rows.{rows}", "remapped_rows"),
+        )
+    },
+    # The power cap comes and goes under load, so it is checked by its time instead.
+    **{
+        f"clocks_event_reasons.{field}": Pair("device_throttled", 1, 0, labels=(("reason", ours),))
+        for field, ours in (
+            ("hw_slowdown", "hw_slowdown"),
+            ("hw_thermal_slowdown", "hw_thermal"),
+            ("hw_power_brake_slowdown", "hw_power_brake"),
+            ("sw_thermal_slowdown", "sw_thermal"),
+            ("sync_boost", "sync_boost"),
+        )
     },
 }
 QUERY = ("uuid", "compute_cap", *LABELS, *GAUGES)
@@ -49,7 +80,7 @@ def number(text):
     try:
         return float(text.split()[0])
     except ValueError:
-        return None
+        return FLAGS.get(text)
 
 
 def disagreements(before, scrape, after):
@@ -60,7 +91,7 @@ def disagreements(before, scrape, after):
         if info.labels[label] != before[field]:
             found[field] = info.labels[label], before[field], after[field]
     for field, pair in GAUGES.items():
-        value = scrape.get(pair.metric, uuid=uuid, **({"clock": pair.clock} if pair.clock else {}))
+        value = scrape.get(pair.metric, uuid=uuid, **dict(pair.labels))
         ours = None if value is None else value / pair.scale
         if not _agrees(ours, [number(before[field]), number(after[field])], pair):
             found[field] = ours, before[field], after[field]

@@ -39,6 +39,9 @@ def test_each_fake_card_agrees_with_the_capture_of_the_real_one(captured_and_scr
         ("temperature.memory", "N/A"),
         ("fan.speed", "30 %"),
         ("clocks.current.video", "1980 MHz"),
+        ("pcie.link.width.current", "8"),
+        ("remapped_rows.pending", "Yes"),
+        ("clocks_event_reasons.hw_thermal_slowdown", "Active"),
     ],
 )
 def test_a_wrong_missing_or_extra_value_is_named(captured_and_scraped, field, text):
