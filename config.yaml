@@ -77,6 +77,21 @@ statsd:
   # Settings by name, such as [{match: "batch_size", edges: [1, 8, 64], drop_labels: [request_id]}].
   rules: []
 
+# Metrics from the profiler's captures of JAX and other XLA programs. See docs/xla.md.
+xla:
+  watch: null  # the log folder, as given to jax.profiler.trace
+  # How often to look, from 100ms to 1h. A capture is read once two looks find it unchanged.
+  interval: 5s
+  # Also export the 10 operations that lose most time. Their names change with each compilation.
+  operations: false
+  # One device's dense bf16 peak and memory bandwidth, in place of the trace's.
+  peak_teraflops: null
+  peak_gigabytes_per_second: null
+  # A capture is refused past these: one host's file, and the memory and time to parse them all.
+  max_file_mib: 256
+  max_memory_mib: 4096
+  timeout: 5m
+
 # edges:       the classic buckets' upper bounds: 1 to 200 ascending numbers, none negative. +Inf is
 #              added. They add up across a fleet only if every host has the same.
 # resolution:  about how much wider each native bucket is than the last, from 0.25% to 100%, or off.

@@ -10,6 +10,11 @@ if TYPE_CHECKING:
     from accelscope.histogram.kernel import HistogramKernel, HistogramResult
     from accelscope.model.errors import ConfigError
     from accelscope.model.snapshot import HardwareUtilizationState, Snapshot
+    from accelscope.xla.errors import ProfileError
+    from accelscope.xla.instruction import HloInstructionInfo
+    from accelscope.xla.load import load_profile
+    from accelscope.xla.node import Node
+    from accelscope.xla.profile import Profile
 
 __all__ = [
     "Agent",
@@ -17,8 +22,13 @@ __all__ = [
     "HardwareUtilizationState",
     "HistogramKernel",
     "HistogramResult",
+    "HloInstructionInfo",
+    "Node",
+    "Profile",
+    "ProfileError",
     "Snapshot",
     "__version__",
+    "load_profile",
     "snapshot",
 ]
 
@@ -29,7 +39,12 @@ _HOMES = {
     "HardwareUtilizationState": "model.snapshot",
     "HistogramKernel": "histogram.kernel",
     "HistogramResult": "histogram.kernel",
+    "HloInstructionInfo": "xla.instruction",
+    "Node": "xla.node",
+    "Profile": "xla.profile",
+    "ProfileError": "xla.errors",
     "Snapshot": "model.snapshot",
+    "load_profile": "xla.load",
     "snapshot": "agent",
 }
 

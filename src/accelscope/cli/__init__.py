@@ -9,6 +9,7 @@ import click
 from accelscope.cli.check_config import check_config
 from accelscope.cli.doctor import doctor
 from accelscope.cli.pause import pause, resume
+from accelscope.cli.profile import profile
 from accelscope.cli.report import report
 from accelscope.cli.run import run
 from accelscope.cli.snapshot import snapshot
@@ -18,7 +19,7 @@ from accelscope.model.version import VERSION
 
 
 @click.group(
-    commands=[run, snapshot, doctor, pause, resume, report, check_config],
+    commands=[run, snapshot, doctor, pause, resume, report, profile, check_config],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(VERSION, prog_name="accelscope")

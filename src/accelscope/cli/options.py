@@ -67,6 +67,7 @@ RUN_FLAGS = (
         "PATH",
         "Take them on a Unix datagram socket.",
     ),
+    Flag("--xla.watch", "xla.watch", "DIR", "Export the XLA captures in this log folder."),
     CONTROL_FLAG,
     *SOURCE_FLAGS,
 )

@@ -67,6 +67,21 @@ class Statsd(Struct, frozen=True):
     rules: Rules = ()
 
 
+TERAFLOPS = number(float, 0.001, 1e6)
+GIGABYTES_PER_SECOND = number(float, 0.1, 1e6)
+
+
+class Xla(Struct, frozen=True):
+    watch: Annotated[str | None, optional(values.text)] = None
+    interval: Annotated[float, Duration("100ms", "1h")] = 5.0
+    operations: Switch = False
+    peak_teraflops: Annotated[float | None, optional(TERAFLOPS)] = None
+    peak_gigabytes_per_second: Annotated[float | None, optional(GIGABYTES_PER_SECOND)] = None
+    max_file_mib: Annotated[int, number(int, 1, 2047)] = 256
+    max_memory_mib: Annotated[int, number(int, 64, 1_000_000)] = 4096
+    timeout: Annotated[float, Duration("100ms", "1h")] = 300.0
+
+
 class Buckets(Struct, frozen=True):
     edges: Annotated[tuple[float, ...], values.edges]
     resolution: Annotated[float | None, values.resolution] = 9.0  # percent
@@ -110,6 +125,7 @@ class Config(Struct, frozen=True):
     demo: Switch = False
     replay: Replay = Replay()
     statsd: Statsd = Statsd()
+    xla: Xla = Xla()
     histograms: Histograms = Histograms()
     path: Paths = Paths()
     log: Log = Log()

@@ -1,0 +1,62 @@
+"""Finds the captures in a log folder. A capture is a folder with a trace from each host."""
+
+import os
+import re
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from accelscope.xla.errors import ProfileError
+
+MAX_DEPTH = 6
+MAX_ENTRIES = 100_000
+
+_TRACE = (".xplane.pb", ".xplane.pb.gz")
+_STAMP = re.compile(r"\d{4}(_\d\d){5}")
+
+
+class Trace(NamedTuple):
+    path: Path
+    size_bytes: int
+    modified_ns: int
+
+
+class Capture(NamedTuple):
+    folder: Path
+    traces: tuple[Trace, ...]
+
+    @property
+    def modified_ns(self) -> int:
+        return max(trace.modified_ns for trace in self.traces)
+
+
+def find_captures(root: Path) -> list[Capture]:
+    """The last written first. Raises OSError only for the root, and follows no link to a folder."""
+    captures, pending, entries = [], [(root, 0)], 0
+    while pending:
+        folder, depth = pending.pop()
+        traces: dict[str, Trace] = {}
+        with suppress(OSError) if depth else nullcontext(), os.scandir(folder) as listing:
+            for entry in listing:
+                if (entries := entries + 1) > MAX_ENTRIES:
+                    message = f"{root}: more than {MAX_ENTRIES:,} files; name a folder further down"
+                    raise ProfileError(message, "limit")
+                if entry.name.startswith("."):  # rsync's partial files, and macOS' attributes
+                    continue
+                if entry.is_dir(follow_symlinks=False) and depth < MAX_DEPTH:
+                    pending.append((Path(entry), depth + 1))
+                elif entry.name.endswith(_TRACE) and entry.is_file():
+                    status = entry.stat()
+                    traces[entry.name] = Trace(Path(entry), status.st_size, status.st_mtime_ns)
+        # `gzip --keep` leaves the same host twice.
+        hosts = sorted(n for n in traces if not (n.endswith(".gz") and n[:-3] in traces))
+        if hosts:
+            captures.append(Capture(folder, tuple(traces[name] for name in hosts)))
+    return sorted(captures, key=lambda each: (each.modified_ns, each.folder), reverse=True)
+
+
+def newest(captures: list[Capture]) -> Capture:
+    """By the time in the folders' names where all have one, since a copy loses the files' times."""
+    if all(_STAMP.fullmatch(capture.folder.name) for capture in captures):
+        return max(captures, key=lambda capture: capture.folder.name)
+    return captures[0]

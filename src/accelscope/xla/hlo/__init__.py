@@ -1,0 +1,1 @@
+"""The costs of instructions, derived from their HLO."""

@@ -1,0 +1,75 @@
+"""Describes a program's operations from its HLO."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from accelscope.proto import message_class
+from accelscope.xla import wire
+from accelscope.xla.figures import plausible
+from accelscope.xla.hlo import opcodes, shapes
+from accelscope.xla.hlo.graph import Module, Op
+from accelscope.xla.hlo.traffic import traffic_bytes
+from accelscope.xla.hlo.work import WorkCounter
+from accelscope.xla.instruction import HloInstructionInfo
+
+_MESSAGE = "accelscope.hlo.Hlo"
+# What an opcode with no rule raises, or HLO that contradicts itself. The time is still good.
+_NO_ANSWER = (LookupError, ValueError, TypeError, ArithmeticError, RecursionError)
+
+
+class Program:
+    def __init__(self, name: str, hlo: bytes) -> None:
+        """With no HLO, or HLO that cannot be decoded, every cost is unknown."""
+        message = wire.try_parse(_MESSAGE, hlo) or message_class(_MESSAGE)()
+        self.name = name
+        self.module = Module(message.hlo_module)
+        self._work = WorkCounter()
+
+    def opcode(self, name: str) -> str:
+        """Without HLO, the name's stem, which by default is the opcode."""
+        op = self.module.find(name)
+        return name.partition(".")[0] if op is None else op.opcode
+
+    def body_names(self, name: str) -> set[str] | None:
+        """The instructions that this one runs directly. None without its HLO."""
+        with suppress(LookupError):
+            if (op := self.module.find(name)) is not None:
+                return {each.message.name for body in op.called for each in body.ops.values()}
+        return None
+
+    def describe(self, name: str, scale_precision: bool) -> HloInstructionInfo:
+        """The operation with the costs of one execution."""
+        info = HloInstructionInfo(short_name=name, category="unknown", program=self.name)
+        if (op := self.module.find(name)) is None:
+            return info
+        scope = op.message.metadata.op_name.decode(errors="replace")
+        info = replace(info, category=_category(op), scope=scope)
+        with suppress(*_NO_ANSWER):
+            info = replace(info, long_name=_expression(op))
+            work = self._work.of(op)
+            info = replace(
+                info,
+                flop_count=plausible(work.flops),
+                transcendental_count=plausible(work.transcendentals),
+                bf16_flop_count=plausible(work.bf16_flops if scale_precision else work.flops),
+                bytes_accessed=plausible(traffic_bytes(op)),
+            )
+        return info
+
+
+def _category(op: Op) -> str:
+    """As XLA names it, so that it matches xprof's and a TPU's."""
+    if op.opcode == "fusion":
+        return f"{op.message.fusion_kind.removeprefix('k').lower()} fusion"
+    if op.opcode in opcodes.FORMATTING:
+        return "data formatting"
+    if op.opcode in opcodes.ARITHMETIC or op.opcode in opcodes.TRANSCENDENTAL:
+        return "non-fusion elementwise"
+    return op.opcode
+
+
+def _expression(op: Op) -> str:
+    operands = shapes.listed([each.shape for each in op.operands])
+    text = f"%{op.message.name} = {shapes.spelled(op.shape)} {op.opcode}({operands})"
+    target = op.message.custom_call_target
+    return f'{text}, custom_call_target="{target}"' if target else text

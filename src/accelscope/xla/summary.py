@@ -1,0 +1,92 @@
+"""Cuts a profile down to what the agent keeps, whatever its size."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import get_args
+
+from accelscope.xla import groups
+from accelscope.xla.figures import seconds_sum
+from accelscope.xla.instruction import HloInstructionInfo, Limit
+from accelscope.xla.messages import Group, Operation, Summary
+from accelscope.xla.node import Node, split_program
+from accelscope.xla.profile import Profile
+
+MAX_CATEGORIES = 20
+MAX_PROGRAMS = 10
+MAX_OPERATIONS = 50
+MAX_NOTES = 10
+MAX_LABEL_CHARACTERS = 100
+MAX_SENTENCE_CHARACTERS = 500
+
+
+def summarize(profile: Profile) -> Summary:
+    return Summary(
+        _label(profile.device_type),
+        profile.timestamp,
+        profile.peak_flops_per_second,
+        profile.peak_bytes_per_second,
+        profile.busy_seconds,
+        profile.idle_ratio,
+        profile.known_cost_ratio,
+        profile.flop_utilization_ratio,
+        profile.memory_bandwidth_utilization_ratio,
+        _largest(groups.categories(profile), MAX_CATEGORIES),
+        _largest(groups.programs(profile), MAX_PROGRAMS),
+        seconds_by_limit(profile),
+        _operations(profile.instructions),
+        tuple(map(sentence, profile.notes[:MAX_NOTES])),
+    )
+
+
+def seconds_by_limit(profile: Profile) -> dict[str, float]:
+    return {
+        limit: seconds_sum(i.seconds for i in profile.instructions if i.limit == limit) or 0.0
+        for limit in get_args(Limit)
+    }
+
+
+def sentence(text: str, length: int = MAX_SENTENCE_CHARACTERS) -> str:
+    return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text[:length])
+
+
+def _label(text: str) -> str:
+    return sentence(text, MAX_LABEL_CHARACTERS) or "unknown"
+
+
+def _largest(nodes: list[Node], count: int) -> tuple[Group, ...]:
+    # Merged again, since two names can become one label.
+    kept = groups.merged(
+        replace(node, name=_label(node.name) if place < count else "other")
+        for place, node in enumerate(nodes)
+    )
+    return tuple(Group(n.name, n.seconds, n.flops, n.bytes_accessed, n.occurrences) for n in kept)
+
+
+def _operations(infos: Iterable[HloInstructionInfo]) -> tuple[Operation, ...]:
+    namesakes = defaultdict(list)
+    for info in infos:
+        namesakes[_label(split_program(info.program)[0]), _label(info.short_name)].append(info)
+    found = (_operation(*key, members) for key, members in namesakes.items())
+    # One with no bound may be losing all of its time, so it is ranked by that.
+    ranked = sorted(found, key=lambda each: (each.optimal_seconds or 0) - each.seconds)
+    return tuple(ranked[:MAX_OPERATIONS])
+
+
+def _operation(program: str, name: str, members: list[HloInstructionInfo]) -> Operation:
+    def total(field: str) -> float | None:
+        values = [getattr(member, field) for member in members]
+        return None if None in values else sum(values)
+
+    first = members[0]
+    return Operation(
+        program,
+        name,
+        _label(first.category),
+        sentence(first.scope),
+        first.limit,
+        total("seconds") or 0.0,
+        total("optimal_seconds"),
+        total("bf16_flop_count"),
+        total("bytes_accessed"),
+    )
