@@ -11,6 +11,8 @@ interval: 1s
 web:
   # ":10090" is every interface. Put an IPv6 address in quotes: "[::1]:10090".
   listen_address: 127.0.0.1:10090
+  # TLS and passwords, in the format of Prometheus' exporters. See docs/security.md.
+  config_file: null
   # At this many connections, a new one closes the one that has been idle longest. From 1 to 65536.
   max_connections: 512
   # A connection is closed this long after it opened or sent its last request. From 1s to 1h.

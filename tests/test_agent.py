@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 import signal
 import socket
 import subprocess
@@ -93,3 +94,48 @@ def test_importing_the_package_loads_no_dependency():
 
 def test_every_public_name_exists():
     assert all(getattr(accelscope, name) is not None for name in accelscope.__all__)
+
+
+def program_output(code):
+    result = subprocess.run(
+        [sys.executable, "-c", inspect.cleandoc(code)], capture_output=True, text=True, timeout=60
+    )
+    assert "Traceback" not in result.stderr
+    return result.stdout.split()
+
+
+def test_a_signal_handler_may_stop_it_in_the_middle_of_a_snapshot():
+    code = """
+        import accelscope, signal
+        for _ in range(10):
+            with accelscope.Agent({"demo": True}) as agent:
+                signal.signal(signal.SIGALRM, lambda *_: agent.stop())
+                signal.setitimer(signal.ITIMER_REAL, 0.05)
+                try:
+                    while True:
+                        agent.snapshot()
+                except RuntimeError:
+                    print("stopped")
+    """
+    assert program_output(code) == ["stopped"] * 10
+
+
+def test_a_forked_child_can_run_its_own_and_does_not_keep_the_port():
+    code = """
+        import accelscope, os, sys
+        from tests.support.commands import http_get
+        with accelscope.Agent({"demo": True, "web.listen_address": "127.0.0.1:0"}) as agent:
+            address, (wait, go) = agent.url.removeprefix("http://"), os.pipe()
+            if os.fork() == 0:
+                os.read(wait, 1)
+                with agent:
+                    print(len(agent.snapshot().devices), flush=True)
+                os._exit(0)
+        try:
+            with accelscope.Agent({"demo": True, "web.listen_address": address}) as again:
+                print(http_get(f"{again.url}/-/ready")[1].decode(), flush=True)
+        finally:
+            os.write(go, b".")
+            os.wait()
+    """
+    assert program_output(code) == ["OK", "8"]

@@ -9,7 +9,13 @@ if TYPE_CHECKING:
     from accelscope.agent import Agent, snapshot
     from accelscope.histogram.kernel import HistogramKernel, HistogramResult
     from accelscope.model.errors import ConfigError
-    from accelscope.model.snapshot import HardwareUtilizationState, Snapshot
+    from accelscope.model.snapshot import (
+        DeviceSnapshot,
+        HardwareUtilizationState,
+        HostSnapshot,
+        Snapshot,
+        SourceSnapshot,
+    )
     from accelscope.xla.errors import ProfileError
     from accelscope.xla.instruction import HloInstructionInfo
     from accelscope.xla.load import load_profile
@@ -19,14 +25,17 @@ if TYPE_CHECKING:
 __all__ = [
     "Agent",
     "ConfigError",
+    "DeviceSnapshot",
     "HardwareUtilizationState",
     "HistogramKernel",
     "HistogramResult",
     "HloInstructionInfo",
+    "HostSnapshot",
     "Node",
     "Profile",
     "ProfileError",
     "Snapshot",
+    "SourceSnapshot",
     "__version__",
     "load_profile",
     "snapshot",
@@ -36,14 +45,17 @@ __all__ = [
 _HOMES = {
     "Agent": "agent",
     "ConfigError": "model.errors",
+    "DeviceSnapshot": "model.snapshot",
     "HardwareUtilizationState": "model.snapshot",
     "HistogramKernel": "histogram.kernel",
     "HistogramResult": "histogram.kernel",
     "HloInstructionInfo": "xla.instruction",
+    "HostSnapshot": "model.snapshot",
     "Node": "xla.node",
     "Profile": "xla.profile",
     "ProfileError": "xla.errors",
     "Snapshot": "model.snapshot",
+    "SourceSnapshot": "model.snapshot",
     "load_profile": "xla.load",
     "snapshot": "agent",
 }

@@ -5,12 +5,14 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cached_property
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from accelscope.config.load import ConfigSource, from_source, load, without_listeners
 from accelscope.config.schema import Config
-from accelscope.daemon import Daemon
+from accelscope.daemon import SCRAPE_GRACE_SECONDS, Daemon
 from accelscope.model.metrics import Family
 from accelscope.model.snapshot import Snapshot
 
@@ -38,24 +40,25 @@ class Agent:
             if isinstance(config, Config)
             else load(from_source(_ONLY_IF_SET), from_source(config))
         )
-        self._lock = threading.Lock()
-        self._run: _Run | None = None
+        # By process, since a forked one inherits the object but not its thread. There is no lock,
+        # so that a signal handler may call `stop` in the middle of any other call.
+        self._runs: dict[int, _Run] = {}
 
     def start(self) -> None:
         """Begin polling. Raises ConfigError for a bad replay log, and OSError for a port in use."""
-        with self._lock:
-            if self._run is not None:
-                raise RuntimeError("the agent is already running")
-            self._run = _Run(Daemon(self._config))
+        run = _Run(Daemon(self._config))
+        if self._runs.setdefault(os.getpid(), run) is not run:
+            raise RuntimeError("the agent is already running")
+        try:
+            run.start()
+        except BaseException:
+            self.stop()
+            raise
 
     def stop(self) -> None:
         """End polling and release the driver. Does nothing if the agent is not running."""
-        if self._current() is None:
-            return
-        with self._lock:
-            run, self._run = self._run, None
-            if run is not None:
-                run.stop()
+        if (run := self._runs.pop(os.getpid(), None)) is not None:
+            run.stop()
 
     def __enter__(self) -> Self:
         self.start()
@@ -66,10 +69,10 @@ class Agent:
 
     def snapshot(self) -> Snapshot:
         """The newest readings. Just after the start, this waits for the first ones."""
-        run = self._current()
-        if run is not None:
-            run.polled.wait()
-        result = self._ask(lambda daemon: daemon.store.snapshot())
+        run = self._runs.get(os.getpid())
+        result = (
+            None if run is None else run.ask(lambda it: it.store.snapshot(), _FIRST_POLL_SECONDS)
+        )
         if result is None:
             raise RuntimeError("the agent is not running: use `with Agent() as agent:`")
         return result
@@ -77,8 +80,8 @@ class Agent:
     @property
     def url(self) -> str | None:
         """Where the agent listens, such as `http://127.0.0.1:10090`, or None if it does not."""
-        run = self._current()
-        return f"http://{run.daemon.address}" if run and run.daemon.address else None
+        run = self._runs.get(os.getpid())
+        return None if run is None else run.daemon.url
 
     @cached_property
     def collector(self) -> "Collector":
@@ -88,20 +91,8 @@ class Agent:
         return FamilyCollector(self._families)
 
     def _families(self) -> tuple[Family, ...]:
-        if (run := self._current()) is not None:
-            run.polled.wait(run.daemon.grace_left_seconds)
-        return self._ask(Daemon.families) or ()
-
-    def _current(self) -> "_Run | None":
-        """A forked process inherits the object, but not its thread."""
-        run = self._run
-        return run if run is not None and run.pid == os.getpid() else None
-
-    def _ask(self, question: Callable[[Daemon], T]) -> T | None:
-        if self._current() is None:
-            return None
-        with self._lock:  # so that the loop cannot stop with the question unanswered
-            return None if self._run is None else self._run.ask(question)
+        run = self._runs.get(os.getpid())
+        return (run and run.ask(Daemon.families, SCRAPE_GRACE_SECONDS)) or ()
 
 
 class _Run:
@@ -109,37 +100,61 @@ class _Run:
 
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
-        self.pid = os.getpid()
-        self.polled = threading.Event()
         self._stopping = asyncio.Event()
-        started: Future[asyncio.AbstractEventLoop] = Future()
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._main(started)), name="accelscope", daemon=True
-        )
-        self._thread.start()
-        self._loop = started.result()
+        self._started: Future[asyncio.AbstractEventLoop] = Future()
+        self._ended = False
+        self._thread = threading.Thread(target=self._work, name="accelscope", daemon=True)
 
-    def ask(self, question: Callable[[Daemon], T]) -> T:
+    def start(self) -> None:
+        self._thread.start()
+        self._started.result()
+
+    def ask(self, question: Callable[[Daemon], T], first_poll_seconds: float) -> T | None:
+        """None if the run ends first."""
+        # Unlike a Future, this holds no lock that the loop would need while its caller waits.
+        answers: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+
         async def answer() -> T:
+            await self.daemon.first_poll(first_poll_seconds)
             return question(self.daemon)
 
-        return asyncio.run_coroutine_threadsafe(answer(), self._loop).result()
+        if not self._call(lambda: asyncio.create_task(answer()).add_done_callback(answers.put)):
+            return None
+        while not self._ended:
+            with suppress(Empty):
+                answered = answers.get(timeout=0.1)
+                return None if answered.cancelled() else answered.result()
+        return None
 
     def stop(self) -> None:
-        self._loop.call_soon_threadsafe(self._stopping.set)
-        self._thread.join()
+        if self._thread.ident is not None:
+            self._call(self._stopping.set)
+            self._thread.join()
 
-    async def _main(self, started: "Future[asyncio.AbstractEventLoop]") -> None:
+    def _call(self, callback: Callable[[], object]) -> bool:
+        if self._started.exception() is not None:
+            return False
+        try:
+            self._started.result().call_soon_threadsafe(callback)
+        except RuntimeError:  # the loop has closed
+            return False
+        return True
+
+    def _work(self) -> None:
+        try:
+            asyncio.run(self._main())
+        finally:
+            self._ended = True
+
+    async def _main(self) -> None:
         try:
             async with self.daemon.running():
-                started.set_result(asyncio.get_running_loop())
-                first_poll = asyncio.create_task(self.daemon.first_poll(_FIRST_POLL_SECONDS))
-                first_poll.add_done_callback(lambda _: self.polled.set())
+                self._started.set_result(asyncio.get_running_loop())
                 await self._stopping.wait()
         except Exception as error:
-            if started.done():
+            if self._started.done():
                 raise
-            started.set_exception(error)
+            self._started.set_exception(error)
 
 
 def snapshot(config: ConfigSource = None) -> Snapshot:

@@ -25,7 +25,7 @@ def test_a_port_in_use_is_one_line():
         result = accelscope("run", "--web.listen-address", address)
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
-    assert f"{address}: Address already in use" in line
+    assert f"{address} (web.listen_address): Address already in use" in line
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,19 @@
 """The agent as a real Prometheus 3 sees it."""
 
 import csv
+import json
+import subprocess
 import tarfile
 from datetime import datetime
 
+import bcrypt
 import numpy as np
 import pytest
+import trustme
 
 from tests.fake_nvml import GEFORCE, H100, square
 from tests.support.commands import http_get, running
-from tests.support.needs import data_file
+from tests.support.needs import data_file, program
 from tests.support.prometheus import job, lint, prometheus
 from tests.support.waiting import wait_for
 
@@ -102,3 +106,27 @@ def test_native_quantiles_of_a_real_log_are_within_a_bucket_of_numpy(name):
     buckets_off = np.abs(np.log2(quantiles / np.quantile(watts, shares))) * 32
     print(f"{name}: at most {buckets_off.max():.2f} buckets off")
     assert buckets_off.max() <= 1
+
+
+def test_prometheus_scrapes_with_a_client_certificate_and_a_password(tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        tmp_path / "a.pem"
+    )
+    pair = {"cert_file": f"{tmp_path}/a.pem", "key_file": f"{tmp_path}/a.pem"}
+    mutual = {"client_auth_type": "RequireAndVerifyClientCert", "client_ca_file": "ca.pem"}
+    users = {"prom": bcrypt.hashpw(b"secret", bcrypt.gensalt(4)).decode()}
+    web = tmp_path / "web.yml"
+    web.write_text(json.dumps({"tls_server_config": pair | mutual, "basic_auth_users": users}))
+    subprocess.run([program("promtool"), "check", "web-config", web], check=True)
+    trust, login = {"ca_file": f"{tmp_path}/ca.pem"}, {"username": "prom", "password": "secret"}
+    with running("--demo", f"--web.config.file={web}") as agent:
+        jobs = [
+            job("both", agent.url, scheme="https", tls_config=trust | pair, basic_auth=login),
+            job("no password", agent.url, scheme="https", tls_config=trust | pair),
+            job("no certificate", agent.url, scheme="https", tls_config=trust, basic_auth=login),
+        ]
+        with prometheus(*jobs) as server:
+            wait_for(lambda: server.value("count(up)") == 3 and server.value('up{job="both"}'))
+            assert server.value("sum(up)") == 1

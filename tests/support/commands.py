@@ -81,7 +81,7 @@ class RunningAgent:
 
     def _url(self):
         assert self.process.poll() is None, self.log
-        found = re.search(r"Serving (http://\S+)/metrics", self.log)
+        found = re.search(r"Serving (https?://\S+)/metrics", self.log)
         return found and found[1]
 
 

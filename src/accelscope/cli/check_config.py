@@ -19,6 +19,10 @@ def check_config(file: str | None, config_file: str | None, show: bool) -> None:
         from accelscope.sources.smilog.replay import ReplaySource
 
         ReplaySource(config.replay, DeviceSelection())  # reads the start of the log
+    if config.web.config_file:
+        from accelscope.web.gate import load_policy
+
+        load_policy(config.web.config_file)
     if show:
         from accelscope.config.dump import dump
 

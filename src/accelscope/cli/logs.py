@@ -31,5 +31,5 @@ class _Formatter(logging.Formatter):
 def set_up_logging(settings: Log) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(settings.format == "json"))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("accelscope").setLevel(_LEVELS[settings.level])

@@ -55,6 +55,7 @@ RUN_FLAGS = (
         "HOST:PORT",
         "Where to serve; :10090 is every interface. [default: 127.0.0.1:10090]",
     ),
+    Flag("--web.config.file", "web.config_file", "FILE", "TLS and passwords, as in node_exporter."),
     Flag(
         "--statsd.listen-udp",
         "statsd.listen_udp",

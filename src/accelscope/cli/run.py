@@ -2,16 +2,14 @@
 
 import signal
 import sys
+from functools import partial
 from typing import Any
 
 import click
 
 from accelscope.cli.logs import set_up_logging
 from accelscope.cli.options import RUN_FLAGS, config_options, load_config, use_paths
-from accelscope.config.schema import Config
 from accelscope.model.errors import ConfigError
-
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 @click.command()
@@ -19,28 +17,20 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 def run(**given: Any) -> None:
     """Poll this machine and serve its metrics.
 
-    A flag beats the environment (ACCELSCOPE_*), which beats the file.
+    A flag beats the environment (ACCELSCOPE_*), which beats the file. SIGHUP reloads the files.
     """
-    for number in _STOP_SIGNALS:  # until the loop takes over, there is nothing to clean up
+    # Until the loop takes these over, there is nothing to clean up or to reload.
+    for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     config = load_config(given)
     if config.web.listen_address is None:
         raise ConfigError("web.listen_address is empty, so nothing would be served")
     use_paths(config.path)
     set_up_logging(config.log)
-    _serve(config)
 
-
-def _serve(config: Config) -> None:
     import asyncio
 
-    from accelscope.daemon import Daemon
+    from accelscope.cli.service import Service
 
-    async def until_stopped() -> None:
-        stopping = asyncio.Event()
-        for number in _STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        async with Daemon(config).running():
-            await stopping.wait()
-
-    asyncio.run(until_stopped())
+    asyncio.run(Service(config, partial(load_config, given)).run())

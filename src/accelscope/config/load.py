@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import SequenceMatcher
 from functools import cache
+from operator import attrgetter
 from os import PathLike
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -24,6 +25,8 @@ _LISTENERS = (
     "statsd.listen_unixgram",
     "control.directory",
 )
+# Keys and sections that decide which sockets are bound, or which machine the totals are of.
+_READ_ONCE = (*_LISTENERS, "demo", "replay.", "nvml.enabled", "host.enabled", "path.")
 
 ConfigSource = Mapping[str, Any] | str | PathLike[str] | None
 
@@ -79,6 +82,12 @@ def without_listeners(config: Config) -> Config:
     for key in _LISTENERS:
         config = _with(config, key.split("."), None)
     return config
+
+
+def check_reloadable(running: Config, new: Config) -> None:
+    for key in settings():
+        if key.startswith(_READ_ONCE) and attrgetter(key)(running) != attrgetter(key)(new):
+            raise ConfigError(f"a change of {key} takes a restart")
 
 
 def _with(section: Any, path: list[str], value: Any) -> Any:

@@ -22,6 +22,7 @@ class Web(Struct, frozen=True):
     listen_address: Annotated[Address | None, optional(values.address)] = Address(
         "127.0.0.1", 10090
     )
+    config_file: Annotated[str | None, optional(values.text)] = None
     max_connections: Annotated[int, number(int, 1, 65536)] = 512
     connection_timeout: Annotated[float, Duration("1s", "1h")] = 75.0
 

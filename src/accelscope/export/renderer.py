@@ -27,11 +27,11 @@ class Renderer:
     def __init__(
         self,
         families: Callable[[], Iterable[Family]],
-        max_age_seconds: float = MAX_AGE_SECONDS,
+        interval_seconds: float = MAX_AGE_SECONDS,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._families = families
-        self._max_age_seconds = min(max_age_seconds, MAX_AGE_SECONDS)
+        self.interval_seconds = interval_seconds
         self._clock = clock
         self._view: tuple[Family, ...] = ()
         self._viewed_at: float | None = None
@@ -39,9 +39,9 @@ class Renderer:
 
     async def render(self, form: Format) -> Body:
         """All formats share one view, so that no scraper sees a counter fall by switching."""
-        now = self._clock()
+        now, max_age = self._clock(), min(self.interval_seconds, MAX_AGE_SECONDS)
         idle = all(render.done() for render in self._renders.values())
-        if self._viewed_at is None or (idle and now - self._viewed_at >= self._max_age_seconds):
+        if self._viewed_at is None or (idle and now - self._viewed_at >= max_age):
             self._view, self._viewed_at, self._renders = tuple(self._families()), now, {}
         if form not in self._renders:
             self._renders[form] = asyncio.create_task(_encode(form, self._view))

@@ -62,6 +62,27 @@ class Registry:
         self.client_dropped = 0.0
         self.refusals = Refusals(clock)
 
+    def reconfigure(self, settings: Statsd, buckets: Buckets) -> None:
+        """Series go if their buckets change, or if they have a label that is now dropped.
+
+        A lower cap only refuses new ones.
+        """
+        self.flush()
+        self._settings, self._policies = settings, Policies(settings.rules, buckets)
+        for family in list(self._families.values()):
+            policy = self._policies.of(family.sent_name, family.metric.name)
+            rebinned = family.metric.type == "histogram" and policy.buckets != family.policy.buckets
+            for labels in list(family.series):
+                if rebinned or (policy.drops and any(map(policy.drops, labels[::2]))):
+                    self._remove(family, labels)
+            family.policy = policy
+        in_use = {family.policy.buckets for family in self._families.values()}
+        self._accumulators = {
+            key: each for key, each in self._accumulators.items() if key in in_use
+        }
+        self._next_sweep = 0.0
+        self._clear_caches()
+
     def new_cache(self) -> dict[Any, Any]:
         """For a parser's short cuts to series. It is emptied when one of them may have gone."""
         self._caches.append({})
@@ -167,6 +188,7 @@ class Registry:
                     series.seen_at, series.taken = now, 0
                 elif now - series.seen_at > timeout:
                     self._remove(family, labels)
+                    self._expired += family.cost
 
     def _remove(self, family: _Family, labels: Labels) -> None:
         series = family.series.pop(labels)
@@ -178,7 +200,6 @@ class Registry:
             for claimed in names.claimed_names(family.stem, family.metric.type):
                 del self._claims[claimed]
         self._exposed -= family.cost
-        self._expired += family.cost
         self._clear_caches()
 
     def _clear_caches(self) -> None:

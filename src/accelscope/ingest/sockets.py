@@ -15,14 +15,12 @@ RECEIVE_BUFFER_BYTES = 4 << 20
 
 
 @contextmanager
-def _explained(address: object, flag: str) -> Iterator[None]:
+def _explained(address: object, key: str) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise ListenError(
-            f"cannot listen on {address}: {cause}; choose another with {flag}"
-        ) from None
+        raise ListenError(f"cannot listen on {address} ({key}): {cause}") from None
 
 
 @contextmanager
@@ -33,7 +31,7 @@ def udp(address: Address) -> Iterator[socket.socket]:
         if both:
             bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BUFFER_BYTES)
-        with _explained(address, "--statsd.listen-udp"):
+        with _explained(address, "statsd.listen_udp"):
             bound.bind(address)
         log.info("Taking StatsD on udp://%s", Address(*bound.getsockname()[:2]))
         if not has_large_buffer(bound):
@@ -48,7 +46,7 @@ def has_large_buffer(bound: socket.socket) -> bool:
 @contextmanager
 def unixgram(path: Path) -> Iterator[socket.socket]:
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as bound:
-        with _explained(path, "--statsd.listen-unixgram"):
+        with _explained(path, "statsd.listen_unixgram"):
             if _is_abandoned(path):
                 path.unlink()
             bound.bind(str(path))

@@ -42,3 +42,19 @@ DRIVER_GPUS = gauge(
 DRIVER_STUCK = gauge(
     "driver_stuck_processes", "Processes that were killed and are still inside the GPU driver."
 )
+REQUESTS_REFUSED = counter(
+    "web_requests_refused_total",
+    "Requests refused by the web config. reason is certificate, password or too_many.",
+    "reason",
+)
+WEB_CONFIG_RELOADED = gauge(
+    "web_config_last_reload_successful",
+    "1 while the web config file and its certificates are in force as they are on disk.",
+)
+CONFIG_RELOADED = gauge(
+    "config_last_reload_successful",
+    "0 if the last SIGHUP failed, and left the old config in force.",
+)
+CONFIG_LOADED_AT = gauge(
+    "config_last_reload_success_timestamp_seconds", "When the config in force was read."
+)

@@ -8,24 +8,37 @@ from accelscope.sources.base import Source
 from accelscope.sources.custody import Custody
 
 
-def make_sources(config: Config, send: Callable[[bytes], None], custody: Custody) -> list[Source]:
+def source_settings(config: Config) -> dict[str, object]:
+    """By name, with the settings whose change makes a reload start the source anew."""
+    wanted: dict[str, object] = {}
+    if config.demo:
+        wanted["demo"] = config.interval, config.devices
+    elif config.replay.file:
+        wanted["replay"] = config.devices
+    elif config.nvml.enabled:
+        wanted["nvml"] = config.interval, config.devices, config.nvml
+    if config.host.enabled:
+        wanted["host"] = config.interval, config.host
+    return wanted
+
+
+def make_source(
+    name: str, config: Config, send: Callable[[bytes], None], custody: Custody
+) -> Source:
     """`send` takes the StatsD lines of the demo's workloads."""
     selection = DeviceSelection(config.devices.include, config.devices.exclude)
-    sources: list[Source] = []
-    if config.demo:
+    if name == "demo":
         from accelscope.sources.demo import DemoSource
 
-        sources.append(DemoSource(config.interval, selection, send, custody))
-    elif config.replay.file:
+        return DemoSource(config.interval, selection, send, custody)
+    if name == "replay":
         from accelscope.sources.smilog.replay import ReplaySource
 
-        sources.append(ReplaySource(config.replay, selection))
-    elif config.nvml.enabled:
+        return ReplaySource(config.replay, selection)
+    if name == "nvml":
         from accelscope.sources.nvml.source import NvmlSource
 
-        sources.append(NvmlSource(config, selection, custody))
-    if config.host.enabled:
-        from accelscope.sources.host.source import HostSource
+        return NvmlSource(config, selection, custody)
+    from accelscope.sources.host.source import HostSource
 
-        sources.append(HostSource(config))
-    return sources
+    return HostSource(config)

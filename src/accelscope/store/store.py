@@ -12,6 +12,7 @@ from accelscope.model import agent_metrics, reasons
 from accelscope.model.diagnosis import Diagnosis, Problem, SourceDiagnosis
 from accelscope.model.metrics import Family, Labels, Metric, Point
 from accelscope.model.readings import DeviceReading, HostReading, Identity, Status, Witness
+from accelscope.model.selection import DeviceSelection
 from accelscope.model.snapshot import Snapshot, SourceSnapshot
 from accelscope.model.version import VERSION
 from accelscope.store.device import Device
@@ -29,6 +30,7 @@ class Store:
         self._host = Host(self._totals)
         self._sources: dict[str, SourceSnapshot] = {}
         self._details: dict[str, tuple[Sequence[Point], Mapping[str, str]]] = {}
+        self._gauges: dict[Metric, float] = {}
         self._awaited: set[str] = set()
         self._build = (VERSION, platform.python_version(), HistogramKernel(1, 1, 0).backend)
 
@@ -71,6 +73,22 @@ class Store:
     def increase(self, metric: Metric, labels: Labels, amount: float) -> None:
         self._totals.increase(metric, labels, amount)
 
+    def set_gauge(self, metric: Metric, value: float) -> None:
+        """One that has no labels, and stands until it is set again."""
+        self._gauges[metric] = value
+
+    def reconfigure(
+        self, layouts: Histograms, selection: DeviceSelection, stopped_sources: Sequence[str]
+    ) -> None:
+        self._totals.use_layouts(layouts)
+        for name in stopped_sources:
+            self._sources.pop(name, None)
+            self._details.pop(name, None)
+        for uuid, device in list(self._devices.items()):
+            if not selection.allows(device.identity.index, uuid):
+                del self._devices[uuid]
+                self._totals.forget("uuid", uuid)
+
     def tick(self) -> None:
         """Withhold what is overdue, and bin what has come in."""
         now = self._clock()
@@ -104,6 +122,8 @@ class Store:
 
     def _points(self) -> Iterator[Point]:
         yield Point(agent_metrics.BUILD_INFO, self._build, 1)
+        for metric, value in self._gauges.items():
+            yield Point(metric, (), value)
         for name, source in self._sources.items():
             yield Point(agent_metrics.SOURCE_UP, (name,), float(source.up))
             for part, problem in self._problems(name).items():

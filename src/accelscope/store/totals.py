@@ -28,12 +28,31 @@ class Totals:
             self._histograms[metric] = Accumulator(layout)
         self._histograms[metric].add(labels, values)
 
+    def use_layouts(self, layouts: Histograms) -> None:
+        """A histogram whose buckets change starts again from nothing. The others go on."""
+        before, self._layouts = self._layouts, layouts
+        for metric in list(self._histograms):
+            if getattr(before, metric.layout) != getattr(layouts, metric.layout):
+                del self._histograms[metric]
+
+    def forget(self, label: str, value: str) -> None:
+        """Remove every series that has this label."""
+        for metric, series in self._counters.items():
+            for labels in [each for each in series if (label, value) in metric.pairs(each)]:
+                del series[labels]
+        for metric, accumulator in self._histograms.items():
+            for labels, _ in accumulator.distributions():
+                if (label, value) in metric.pairs(labels):
+                    accumulator.remove(labels)
+
     def flush(self) -> None:
         for accumulator in self._histograms.values():
             accumulator.flush()
 
     def families(self) -> Iterator[Family]:
         for metric, series in self._counters.items():
-            yield Family(metric, tuple(series.items()))
+            if series:
+                yield Family(metric, tuple(series.items()))
         for metric, accumulator in self._histograms.items():
-            yield Family(metric, accumulator.distributions())
+            if distributions := accumulator.distributions():
+                yield Family(metric, distributions)

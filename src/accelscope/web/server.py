@@ -1,4 +1,4 @@
-"""An HTTP server whose connections are capped in number and in time."""
+"""An HTTP server whose connections, TLS handshakes included, are capped in number and in time."""
 
 import asyncio
 import logging
@@ -6,76 +6,107 @@ import os
 import resource
 import socket
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from aiohttp import web
 
 from accelscope.config.schema import Web
 from accelscope.config.values import Address
 from accelscope.model.errors import ListenError
+from accelscope.web.gate import Gate
 
 log = logging.getLogger(__name__)
 
-Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+MAX_TLS_CONNECTIONS = 128  # asyncio gives each a buffer of 256 KiB
 
 _BACKLOG = 1024
-_ACCEPT_BATCH = 16  # accepted in one turn of the loop, before any can be counted
 _SPARE_DESCRIPTORS = 128
 _SHUTDOWN_SECONDS = 0.2
 
 
-def bind(address: Address) -> socket.socket:
+@contextmanager
+def bound(address: Address) -> Iterator[socket.socket]:
+    both = not address.host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in address.host else socket.AF_INET
     try:
-        if not address.host and socket.has_dualstack_ipv6():
-            return socket.create_server(address, family=socket.AF_INET6, dualstack_ipv6=True)
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        return socket.create_server(address, family=family)
+        listener = socket.create_server(
+            address, family=family, backlog=_BACKLOG, dualstack_ipv6=both
+        )
     except OSError as error:
         number = error.errno or 0
         cause = os.strerror(number) if number > 0 else "unknown host name"
-        raise ListenError(
-            f"cannot listen on {address}: {cause}; choose another with --web.listen-address"
-        ) from None
+        raise ListenError(f"cannot listen on {address} (web.listen_address): {cause}") from None
+    with listener:
+        listener.setblocking(False)
+        yield listener
 
 
 @dataclass(slots=True)
 class _Connection:
-    transport: asyncio.Transport
+    socket: socket.socket
     deadline: asyncio.TimerHandle
     busy: bool = False
 
 
-class _CappedServer(web.Server):
-    def __init__(self, handler: Handler, settings: Web, on_drop: Callable[[str], None]) -> None:
+class CappedServer(web.Server):
+    def __init__(self, gate: Gate, settings: Web, on_drop: Callable[[str], None]) -> None:
         # aiohttp logs a traceback for each malformed request, which anyone could fill the log with.
         quiet = logging.Logger(__name__, logging.CRITICAL)
         super().__init__(self._handle, access_log=None, logger=quiet, auto_decompress=False)
-        self._route = handler
-        self._timeout_seconds = settings.connection_timeout
-        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._limit = min(settings.max_connections, max(8, descriptors - _SPARE_DESCRIPTORS))
+        self.gate = gate
+        self.settings = settings
+        self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
         self._on_drop = on_drop
         self._open: OrderedDict[web.RequestHandler, _Connection] = OrderedDict()  # stalest first
+        self._opening: set[asyncio.Task[object]] = set()
 
-    def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
-        super().connection_made(handler, transport)
-        if len(self._open) >= self._limit:
-            idle = (each for each, connection in self._open.items() if not connection.busy)
-            self._drop(next(idle, next(iter(self._open))), "limit")
-        self._open[handler] = _Connection(transport, self._deadline(handler))
+    @asynccontextmanager
+    async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
+        self._loop.add_reader(listener, self._accept, listener)
+        following = asyncio.create_task(self.gate.follow_files())
+        try:
+            yield
+        finally:
+            self._loop.remove_reader(listener)
+            with suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)  # a forked child of the program has it open too
+            following.cancel()
+            for handler in list(self._open):
+                self._close(handler)
+            await asyncio.wait([following, *self._opening], timeout=_SHUTDOWN_SECONDS)
+            await self.shutdown(_SHUTDOWN_SECONDS)
 
     def connection_lost(
         self, handler: web.RequestHandler, exc: BaseException | None = None
     ) -> None:
         super().connection_lost(handler, exc)
-        if connection := self._open.pop(handler, None):
-            connection.deadline.cancel()
+        self._forget(handler)
 
-    def abort_all(self) -> None:
-        for connection in self._open.values():
-            connection.transport.abort()
+    def _accept(self, listener: socket.socket) -> None:
+        """asyncio's own server would not tell of a connection until its handshake had ended."""
+        try:
+            accepted, _ = listener.accept()
+        except OSError:
+            return
+        context = self.gate.policy.context
+        limit = min(self.settings.max_connections, max(8, self._descriptors))
+        while len(self._open) >= (limit if context is None else min(limit, MAX_TLS_CONNECTIONS)):
+            idle = (each for each, connection in self._open.items() if not connection.busy)
+            self._drop(next(idle, next(iter(self._open))), "limit")
+        handler = self()
+        self._open[handler] = _Connection(accepted, self._deadline(handler))
+        opening = self._loop.connect_accepted_socket(lambda: handler, accepted, ssl=context)
+        task: asyncio.Task[object] = asyncio.create_task(opening)
+        self._opening.add(task)
+        task.add_done_callback(partial(self._opened, handler))
+
+    def _opened(self, handler: web.RequestHandler, task: asyncio.Task[object]) -> None:
+        self._opening.discard(task)
+        if task.cancelled() or task.exception() is not None:
+            self._forget(handler)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         connection = self._open.get(request.protocol)
@@ -85,7 +116,7 @@ class _CappedServer(web.Server):
         connection.deadline.cancel()
         connection.deadline, connection.busy = self._deadline(request.protocol), True
         try:
-            return await self._route(request)
+            return await self.gate(request)
         except web.HTTPException:
             raise
         except Exception:
@@ -95,26 +126,21 @@ class _CappedServer(web.Server):
             connection.busy = False
 
     def _deadline(self, handler: web.RequestHandler) -> asyncio.TimerHandle:
-        return self._loop.call_later(self._timeout_seconds, self._drop, handler, "timeout")
+        return self._loop.call_later(
+            self.settings.connection_timeout, self._drop, handler, "timeout"
+        )
 
     def _drop(self, handler: web.RequestHandler, reason: str) -> None:
-        connection = self._open.pop(handler)
-        connection.deadline.cancel()
-        connection.transport.abort()  # close() would wait for a client that does not read
+        self._close(handler)
         self._on_drop(reason)
 
+    def _close(self, handler: web.RequestHandler) -> None:
+        with suppress(OSError):
+            self._open[handler].socket.shutdown(socket.SHUT_RDWR)  # ends a handshake too
+        self._forget(handler)
+        if handler.transport is not None:
+            handler.transport.abort()  # close() would wait for a client that does not read
 
-@asynccontextmanager
-async def serving(
-    listener: socket.socket, handler: Handler, settings: Web, on_drop: Callable[[str], None]
-) -> AsyncIterator[None]:
-    capped = _CappedServer(handler, settings, on_drop)
-    loop = asyncio.get_running_loop()
-    server = await loop.create_server(capped, sock=listener, backlog=_ACCEPT_BATCH)
-    listener.listen(_BACKLOG)  # asyncio takes one number for the batch and the kernel's queue
-    try:
-        yield
-    finally:
-        server.close()
-        capped.abort_all()
-        await capped.shutdown(_SHUTDOWN_SECONDS)
+    def _forget(self, handler: web.RequestHandler) -> None:
+        if connection := self._open.pop(handler, None):
+            connection.deadline.cancel()

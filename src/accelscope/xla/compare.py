@@ -9,7 +9,6 @@ from accelscope.xla.errors import ProfileError
 from accelscope.xla.node import Node, split_program
 from accelscope.xla.profile import Profile
 
-
 _UNSPECIFIC = {"", "GPU", "TPU"}  # all that xprof says of a device
 
 
