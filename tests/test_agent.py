@@ -12,6 +12,7 @@ import pytest
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 import accelscope
+from tests.fake_nvml import H100
 from tests.support.commands import http_get
 from tests.support.scrape import Scrape
 from tests.support.waiting import wait_for
@@ -139,3 +140,18 @@ def test_a_forked_child_can_run_its_own_and_does_not_keep_the_port():
             os.wait()
     """
     assert program_output(code) == ["OK", "8"]
+
+
+def test_the_driver_is_released_in_order_while_a_forked_child_lives(fake_nvml, monkeypatch):
+    fake_nvml.add(H100)
+    for name, value in fake_nvml.env.items():
+        monkeypatch.setenv(name, value)
+    code = """
+        import accelscope, multiprocessing, time
+        with accelscope.Agent() as agent:
+            print(len(agent.snapshot().devices), flush=True)
+            context = multiprocessing.get_context("fork")
+            context.Process(target=time.sleep, args=[60], daemon=True).start()
+    """
+    assert program_output(code) == ["1"]
+    assert fake_nvml.calls("nvmlShutdown") == 1

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
 
@@ -47,7 +48,7 @@ class Child:
         }
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", _MODULE, msgspec.json.encode(orders).decode()],
-            stdin=subprocess.PIPE,  # never written: the child ends when this closes
+            stdin=subprocess.PIPE,  # the child ends at a byte from this, or when it closes
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env=environment,
@@ -89,7 +90,8 @@ class Child:
     async def stop(self) -> None:
         stdin, *outputs = self._process.stdin, self._process.stdout, self._process.stderr
         assert stdin is not None
-        stdin.close()
+        with suppress(BrokenPipeError), stdin:
+            stdin.write(b".")  # closing is not enough while a fork of this process has the pipe
         try:
             await self._wait(_POLITE_SECONDS)
         finally:
