@@ -5,6 +5,11 @@ import pytest
 from tests.support.commands import accelscope
 
 
+@pytest.fixture(scope="module")
+def driver(new_fake_nvml):
+    return new_fake_nvml()
+
+
 @pytest.fixture
 def snapshot(fake_nvml):
     """Runs `accelscope snapshot --json` over the fake driver."""

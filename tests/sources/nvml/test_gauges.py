@@ -54,11 +54,6 @@ def gauges(scrape, gpu):
 
 
 @pytest.fixture(scope="module")
-def driver(new_fake_nvml):
-    return new_fake_nvml()
-
-
-@pytest.fixture(scope="module")
 def gpus(driver):
     """A test that changes a GPU has one of its own."""
     h100s = ["H100", "changing", "implausible", "slow", *FAULTS]

@@ -18,11 +18,6 @@ MEMINFO = "MemTotal:       125000000 kB\nMemFree: 1000000 kB\nMemAvailable:   10
 
 
 @pytest.fixture(scope="module")
-def driver(new_fake_nvml):
-    return new_fake_nvml()
-
-
-@pytest.fixture(scope="module")
 def gpus(driver):
     add = driver.add
     gpus = {

@@ -57,11 +57,6 @@ def matches_counter(power):
 
 
 @pytest.fixture(scope="module")
-def driver(new_fake_nvml):
-    return new_fake_nvml()
-
-
-@pytest.fixture(scope="module")
 def gpus(driver):
     add = driver.add
     gpus = {

@@ -16,11 +16,6 @@ REGISTER = "nvmlDeviceRegisterEvents"
 
 
 @pytest.fixture(scope="module")
-def driver(new_fake_nvml):
-    return new_fake_nvml()
-
-
-@pytest.fixture(scope="module")
 def gpus(driver):
     gpus = {name: driver.add(H100) for name in ("quiet", "repeats", "both", "lost", "no events")}
     gpus["recorded"] = driver.add(H100, bus_id="00000000:9B:00.0")
