@@ -45,6 +45,20 @@ control:
   # It must belong to that user, and no other may be able to write to it. null means no socket.
   directory: "/tmp/accelscope-{uid}"
 
+# See docs/tpu.md.
+tpu:
+  enabled: true
+  runtime_address: null  # libtpu's service; 127.0.0.1:8431 where chips are found
+  device_plugin_address: null  # GKE's, on the node's port 2112, for TensorCore utilization
+  # The slice. What is null here is taken from env_file, the environment or sysfs.
+  env_file: null  # a saved tpu-env
+  accelerator_type: null  # such as v5litepod-16
+  topology: null  # such as 4x4
+  chips_per_host: null
+  num_hosts: null
+  worker_id: null
+  slice: null  # a name that all of its hosts share
+
 host:
   # Read CPU, memory, disks, network, sensors and RAPL. See docs/host.md.
   enabled: true
@@ -56,8 +70,9 @@ host:
   # Network interfaces to leave out, as shell patterns. A list of your own replaces this one.
   exclude_interfaces: [lo, "veth*", "cali*", "lxc*", "eni*", "azv*", "gke*", "br-*"]
 
-# Simulate 8 GPUs in place of the real ones.
+# Simulate accelerators in place of the real ones.
 demo: false
+demo_kind: gpu  # gpu for 8 GPUs, or tpu for one host of a TPU slice
 
 replay:
   # Play this log of `nvidia-smi --query-gpu=... --format=csv` in place of the real GPUs.

@@ -18,5 +18,5 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _no_settings_from_the_shell(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("ACCELSCOPE_")]:
+    for name in [name for name in os.environ if name.startswith(("ACCELSCOPE_", "TPU_"))]:
         monkeypatch.delenv(name)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         HostSnapshot,
         Snapshot,
         SourceSnapshot,
+        TPUTopology,
     )
     from accelscope.xla.errors import ProfileError
     from accelscope.xla.instruction import HloInstructionInfo
@@ -36,6 +37,7 @@ __all__ = [
     "ProfileError",
     "Snapshot",
     "SourceSnapshot",
+    "TPUTopology",
     "__version__",
     "load_profile",
     "snapshot",
@@ -56,6 +58,7 @@ _HOMES = {
     "ProfileError": "xla.errors",
     "Snapshot": "model.snapshot",
     "SourceSnapshot": "model.snapshot",
+    "TPUTopology": "model.snapshot",
     "load_profile": "xla.load",
     "snapshot": "agent",
 }

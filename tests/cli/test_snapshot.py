@@ -9,7 +9,7 @@ def test_the_table_has_each_gpu_and_the_host_and_says_what_is_simulated():
     lines = accelscope("snapshot", "--demo", "--devices.exclude=1,2").stdout.splitlines()
     assert [line.split()[1] for line in lines if line.startswith("gpu ")] == list("034567")
     assert any(line.startswith("host") for line in lines)
-    assert "The GPUs are simulated." in map(str.strip, lines)
+    assert "The accelerators are simulated." in map(str.strip, lines)
 
 
 def test_json_gives_a_reason_for_each_field_that_is_null():

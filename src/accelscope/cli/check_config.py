@@ -4,6 +4,7 @@ import click
 
 from accelscope.cli.options import file_option, load_config
 from accelscope.cli.terminal import printable
+from accelscope.config.schema import Tpu
 from accelscope.model.selection import DeviceSelection
 
 
@@ -23,6 +24,10 @@ def check_config(file: str | None, config_file: str | None, show: bool) -> None:
         from accelscope.web.gate import load_policy
 
         load_policy(config.web.config_file)
+    if config.tpu.enabled and config.tpu != Tpu():
+        from accelscope.sources.tpu.layout import work_out
+
+        work_out(config.tpu, {}, ())
     if show:
         from accelscope.config.dump import dump
 

@@ -15,7 +15,10 @@ from accelscope.model.snapshot import STATE_FIELDS, HardwareUtilizationState, Sn
 
 _HEADINGS = ("Busy", "Memory", "Tensor", "Bandwidth", "Temp", "Power")
 _UNITS = ("%", "%", "%", "%", " C", " W")
-_BANNERS = {"demo": "The GPUs are simulated.", "replay": "The GPUs are replayed from a log."}
+_BANNERS = {
+    "demo": "The accelerators are simulated.",
+    "replay": "The GPUs are replayed from a log.",
+}
 
 
 def show(snapshots: Iterable[Snapshot], in_place: bool) -> None:
@@ -38,7 +41,7 @@ def _draw(snapshot: Snapshot) -> Group:
     for device in snapshot.devices:
         name = Text(f"{device.kind} {device.index}")
         if device.status != "ok":
-            name.append(f" {device.status}", style="bold red")
+            name.append(f" {device.status}", style="dim" if device.status == "idle" else "bold red")
         table.add_row(name, Text(printable(device.model)), *_cells(device.state))
     table.add_row("host", "", *_cells(snapshot.host.state))
     return Group(table, *(Text(printable(note), style="dim") for note in _notes(snapshot)))

@@ -42,6 +42,19 @@ class Nvml(Struct, frozen=True):
     library_dirs: Annotated[tuple[str, ...], list_of(values.text)] = ("/usr/lib/wsl/lib",)
 
 
+class Tpu(Struct, frozen=True):
+    enabled: Switch = True
+    runtime_address: Annotated[Address | None, optional(values.address)] = None
+    device_plugin_address: Annotated[Address | None, optional(values.address)] = None
+    env_file: Annotated[str | None, optional(values.text)] = None
+    accelerator_type: Annotated[str | None, optional(values.text)] = None
+    topology: Annotated[str | None, optional(values.text)] = None
+    chips_per_host: Annotated[int | None, optional(number(int, 1, 64))] = None
+    num_hosts: Annotated[int | None, optional(number(int, 1, 100_000))] = None
+    worker_id: Annotated[int | None, optional(number(int, 0, 100_000))] = None
+    slice: Annotated[str | None, optional(values.text)] = None
+
+
 class Control(Struct, frozen=True):
     directory: Annotated[str | None, optional(values.text)] = "/tmp/accelscope-{uid}"
 
@@ -121,9 +134,11 @@ class Config(Struct, frozen=True):
     web: Web = Web()
     devices: Devices = Devices()
     nvml: Nvml = Nvml()
+    tpu: Tpu = Tpu()
     control: Control = Control()
     host: Host = Host()
     demo: Switch = False
+    demo_kind: Annotated[str, one_of("gpu", "tpu")] = "gpu"
     replay: Replay = Replay()
     statsd: Statsd = Statsd()
     xla: Xla = Xla()

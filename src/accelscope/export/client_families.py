@@ -1,6 +1,7 @@
 """Our families as prometheus_client's, for its encoders and for a program's own registry."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 
 from prometheus_client import Metric as ClientFamily
 from prometheus_client.registry import Collector
@@ -9,16 +10,19 @@ from prometheus_client.utils import floatToGoString
 from accelscope.model.metrics import Distribution, Family
 
 
+@lru_cache(maxsize=256)
+def _bounds(edges: tuple[float, ...]) -> tuple[str, ...]:
+    return (*map(floatToGoString, edges), "+Inf")
+
+
 def to_client(family: Family) -> ClientFamily:
     metric = family.metric
     name = metric.name.removesuffix("_total") if metric.type == "counter" else metric.name
     result = ClientFamily(name, metric.help, metric.type)
-    bounds: list[str] = []
     for label_values, value in family.series:
         labels = dict(metric.pairs(label_values))
         if isinstance(value, Distribution):
-            bounds = bounds or [*map(floatToGoString, value.edges), "+Inf"]
-            for bound, count in zip(bounds, value.cumulative, strict=True):
+            for bound, count in zip(_bounds(value.edges), value.cumulative, strict=True):
                 result.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)
             result.add_sample(f"{name}_count", labels, value.cumulative[-1])
             result.add_sample(f"{name}_sum", labels, value.sum)

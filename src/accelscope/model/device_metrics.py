@@ -9,7 +9,7 @@ DEVICE = ("kind", "index", "uuid")
 
 INFO = gauge(
     "device_info",
-    "What the device is. source is nvml, replay (a played log) or demo (simulated data).",
+    "What the device is. source is nvml, tpu, replay (a played log) or demo (simulated data).",
     *DEVICE,
     "model",
     "pci_bus_id",
@@ -19,7 +19,7 @@ INFO = gauge(
 UP = gauge("device_up", "1 while the device answers. At 0 its gauges are withheld.", *DEVICE)
 STATUS = gauge(
     "device_status_info",
-    "The device's status, such as ok, lost, hung, asleep or paused. reason is empty when it is ok.",
+    "The device's status, such as ok, idle, lost, hung or paused. reason is empty while it is up.",
     *DEVICE,
     "status",
     "reason",

@@ -19,7 +19,7 @@ class Metric:
     help: str
     labels: tuple[str, ...] = ()
     layout: str = ""
-    """For a histogram, the key under `histograms` in the config that gives its buckets."""
+    """For a histogram, the key under `histograms` in the config that gives its buckets, if any."""
 
     def pairs(self, labels: Labels) -> Iterable[tuple[str, str]]:
         """One series' label names, each with its value."""
@@ -48,11 +48,11 @@ def histogram(name: str, layout: str, text: str, *labels: str) -> Metric:
 
 
 class Point(NamedTuple):
-    """The value of one gauge or counter series."""
+    """The value of one series."""
 
     metric: Metric
     labels: Labels
-    value: float
+    value: "float | Distribution"
 
 
 class NativeBuckets(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 
 from accelscope.model.device_metrics import MAX_MEMORY_BYTES
 from accelscope.model.metrics import Labels, Metric, Point
+from accelscope.model.snapshot import TPUTopology
 
 TICK_SECONDS = 1.0
 """Every device reports at least this often, whatever the interval: the driver buffers 2.4 s."""
@@ -15,7 +16,9 @@ SILENCE_SECONDS = 3.5
 """How overdue a reading may be before its values are withheld."""
 
 PowerMethod = Literal["buffer", "instant", "average", "unspecified"]
-Status = Literal["ok", "hung", "lost", "asleep", "paused", "quarantined", "unavailable", "ended"]
+Status = Literal[
+    "ok", "idle", "hung", "lost", "asleep", "paused", "quarantined", "unavailable", "ended"
+]
 Witness = Literal["event", "log"]
 
 
@@ -101,6 +104,8 @@ class DeviceReading:
     """
     instances: Sequence[MigInstance] = ()
     """Comes and goes with `gauges`."""
+    is_idle: bool = False
+    """The device is well, and has nothing to say until a workload runs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +130,8 @@ class Sink(Protocol):
         """Say whether the device's Xid errors would be noticed."""
 
     def put_xid(self, identity: Identity, code: int, witness: Witness) -> None: ...
+
+    def put_topology(self, topology: TPUTopology) -> None: ...
 
     def put_host(self, probe: str, reading: HostReading, next_in_seconds: float) -> None: ...
 

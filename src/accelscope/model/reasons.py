@@ -127,6 +127,36 @@ NO_KERNEL_LOG = Reason(
     "the kernel log cannot be read",
     "To see the Xid errors that NVML misses, grant CAP_SYSLOG and, in a container, /dev/kmsg.",
 )
+
+TPU_IDLE = Reason(
+    "idle",
+    "no workload holds the TPU",
+    "None. If one does, share its network, or set tpu.runtime_address.",
+)
+TPU_NO_ANSWER = Reason("no_answer", "libtpu's service does not answer", "Check the workload.")
+TPU_GARBAGE = Reason(
+    "garbled", "libtpu's service gave a garbled answer", "Check tpu.runtime_address."
+)
+TPU_LACKS_METRIC = Reason("unsupported", "not given by this libtpu", "Upgrade libtpu.")
+TPU_NOT_CUMULATIVE = Reason("unsupported", "libtpu's distribution is not cumulative")
+TPU_UNMATCHED = Reason(
+    "unmatched",
+    "the workload's devices cannot be matched to chips",
+    "Give the agent the workload's TPU_VISIBLE_CHIPS, or set devices.include.",
+)
+TPU_NO_SENSOR = Reason("unsupported", "no TPU reports it")
+TPU_NO_CHIPS = Reason(
+    "no_tpu", "sysfs shows no TPU", "Set path.sysfs or tpu.runtime_address, or tpu.enabled: false."
+)
+TPU_NEEDS_GRPC = Reason(
+    "needs_grpcio", "grpcio is not installed", "Install accelscope with its [tpu] extra."
+)
+TPU_NEEDS_PLUGIN = Reason(
+    "needs_device_plugin", "only GKE's device plugin gives it", "Set tpu.device_plugin_address."
+)
+TPU_PLUGIN_FAILS = Reason(
+    "device_plugin_fails", "GKE's device plugin cannot be read", "Check tpu.device_plugin_address."
+)
 OTHER = Reason("other", "")
 
 REASONS = tuple(each for each in tuple(globals().values()) if isinstance(each, Reason))

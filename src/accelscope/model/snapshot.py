@@ -26,6 +26,17 @@ STATE_FIELDS = tuple(each.name for each in fields(HardwareUtilizationState))
 
 
 @dataclass(frozen=True, slots=True)
+class TPUTopology:
+    """The slice that a TPU host is part of. `None` means unknown."""
+
+    num_chips: int | None = None
+    chips_per_host: int | None = None
+    num_hosts: int | None = None
+    interconnect_bandwidth: float | None = None
+    """One chip's, in GB/s over all links and in both directions. It is nominal, not measured."""
+
+
+@dataclass(frozen=True, slots=True)
 class DeviceSnapshot:
     kind: str
     index: int
@@ -55,7 +66,7 @@ class Snapshot:
     """Seconds since the Unix epoch."""
     devices: tuple[DeviceSnapshot, ...]
     host: HostSnapshot
-    tpu_topology: None = None
+    tpu_topology: TPUTopology | None = None
     sources: dict[str, SourceSnapshot] = field(default_factory=dict)
     """Tells a machine with no GPU from one whose driver fails."""
 

@@ -1,11 +1,23 @@
 """The sources that a config asks for. Each is imported only if it is used."""
 
+import os
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 
-from accelscope.config.schema import Config
+from accelscope.config.schema import Config, Tpu
 from accelscope.model.selection import DeviceSelection
 from accelscope.sources.base import Source
 from accelscope.sources.custody import Custody
+from accelscope.sources.tpu.chips import Chip, find_chips
+
+_TPU_VARIABLE = "TPU_ACCELERATOR_TYPE"
+
+
+@cache
+def _tpu_chips(sysfs: str) -> list[Chip]:
+    """Looked for once, so that a reload neither adds a source nor reads sysfs on the loop."""
+    return find_chips(Path(sysfs))
 
 
 def source_settings(config: Config) -> dict[str, object]:
@@ -15,8 +27,12 @@ def source_settings(config: Config) -> dict[str, object]:
         wanted["demo"] = config.interval, config.devices
     elif config.replay.file:
         wanted["replay"] = config.devices
-    elif config.nvml.enabled:
-        wanted["nvml"] = config.interval, config.devices, config.nvml
+    else:
+        chips = _tpu_chips(config.path.sysfs) if config.tpu.enabled else []
+        if chips or (config.tpu.enabled and (config.tpu != Tpu() or _TPU_VARIABLE in os.environ)):
+            wanted["tpu"] = config.interval, config.devices
+        if config.nvml.enabled and not chips:
+            wanted["nvml"] = config.interval, config.devices, config.nvml
     if config.host.enabled:
         wanted["host"] = config.interval, config.host
     return wanted
@@ -27,6 +43,14 @@ def make_source(
 ) -> Source:
     """`send` takes the StatsD lines of the demo's workloads."""
     selection = DeviceSelection(config.devices.include, config.devices.exclude)
+    if name == "demo" and config.demo_kind == "tpu":
+        from accelscope.sources.tpu import demo
+
+        return demo.make_source(config)
+    if name == "tpu":
+        from accelscope.sources.tpu import source
+
+        return source.make_source(config, os.environ, _tpu_chips(config.path.sysfs))
     if name == "demo":
         from accelscope.sources.demo import DemoSource
 

@@ -11,7 +11,7 @@ from accelscope.histogram.ramp import RampMeter
 from accelscope.model import device_metrics as table
 from accelscope.model import reasons
 from accelscope.model.diagnosis import DeviceDiagnosis, Problem, SignalDiagnosis
-from accelscope.model.metrics import PREFIX, Labels, Metric, Point
+from accelscope.model.metrics import PREFIX, Distribution, Labels, Metric, Point
 from accelscope.model.readings import (
     SILENCE_SECONDS,
     TICK_SECONDS,
@@ -29,7 +29,7 @@ from accelscope.store.xids import Xids
 
 log = logging.getLogger(__name__)
 
-_EXPECTED: tuple[Status, ...] = ("ok", "ended", "asleep", "paused")
+_EXPECTED: tuple[Status, ...] = ("ok", "idle", "ended", "asleep", "paused")
 
 
 class Device:
@@ -53,11 +53,18 @@ class Device:
         self._utilization_grid = TimeGrid()
         totals.increase(table.REJECTED, self._labels, 0)
 
+    @property
+    def _is_up(self) -> bool:
+        return self._status in ("ok", "idle")
+
     def put(self, reading: DeviceReading, now: float) -> None:
         self.identity = replace(reading.identity, index=self.identity.index)
         self.xids.age(min(max(now - self._heard_at, 0), TICK_SECONDS))
         self._heard_at, self._heard_timestamp = now, time.time()
-        self._set_status("ok", f"not given by the {self.identity.source} source")
+        if reading.is_idle:
+            self._set_status("idle", reasons.TPU_IDLE.text)
+        else:
+            self._set_status("ok", f"not given by the {self.identity.source} source")
         rejected = self._put_gauges(reading, now) + self._counts.put(reading.counts, now)
         self._totals.increase(table.REJECTED, self._labels, rejected)
         if reading.energy_joules is not None:
@@ -74,14 +81,14 @@ class Device:
         self._instances = {}
 
     def expire(self, now: float) -> None:
-        if self._status == "ok" and now - self._heard_at > SILENCE_SECONDS:
+        if self._is_up and now - self._heard_at > SILENCE_SECONDS:
             self._set_status("hung", f"{reasons.NO_ANSWER.text} for over {SILENCE_SECONDS:g} s")
         self._slow_gauges.expire(now)
         if self._gauges.expire(now):
             self._instances = {}
 
     def snapshot(self) -> DeviceSnapshot:
-        gauges = self._gauges if self._status == "ok" else GaugeSet(table.SIGNALS)
+        gauges = self._gauges if self._is_up else GaugeSet(table.SIGNALS)
         state = {name: gauges.values[name] for name in STATE_FIELDS if name in gauges.values}
         missing = {
             name: gauges.missing.get(name, self._reason)
@@ -101,19 +108,19 @@ class Device:
 
     def diagnosis(self) -> DeviceDiagnosis:
         signals = []
-        if self._status == "ok":
+        if self._is_up:
             found = [*self._readings(), *self._counts.points(), *self.xids.seen()]
             signals = [_diagnosed(metric, labels, value, None) for metric, labels, value in found]
             signals += [_diagnosed(m, labels, None, Problem.of(t)) for m, labels, t in self._gaps()]
         return DeviceDiagnosis(
             **asdict(self.identity),
             status=self._status,
-            problem=None if self._status == "ok" else Problem.of(self._reason),
+            problem=None if self._is_up else Problem.of(self._reason),
             signals=sorted(signals, key=lambda each: each.signal),
         )
 
     def points(self) -> Iterator[Point]:
-        it, labels, is_up = self.identity, self._labels, self._status == "ok"
+        it, labels, is_up = self.identity, self._labels, self._is_up
         yield Point(table.INFO, (*labels, it.model, it.pci_bus_id, it.driver_version, it.source), 1)
         yield Point(table.UP, labels, float(is_up))
         reason = "" if is_up else reasons.classify(self._reason).code
@@ -193,7 +200,8 @@ class Device:
 
 
 def _diagnosed(
-    metric: Metric, labels: Labels, value: float | None, problem: Problem | None
+    metric: Metric, labels: Labels, value: float | Distribution | None, problem: Problem | None
 ) -> SignalDiagnosis:
+    assert not isinstance(value, Distribution)
     own = list(zip(metric.labels, labels, strict=False))[len(table.DEVICE) :]
     return SignalDiagnosis(metric.name.removeprefix(PREFIX), dict(own), value, problem)

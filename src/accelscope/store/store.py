@@ -10,10 +10,10 @@ from accelscope.config.schema import Histograms
 from accelscope.histogram.kernel import HistogramKernel
 from accelscope.model import agent_metrics, reasons
 from accelscope.model.diagnosis import Diagnosis, Problem, SourceDiagnosis
-from accelscope.model.metrics import Family, Labels, Metric, Point
+from accelscope.model.metrics import Distribution, Family, Labels, Metric, Point
 from accelscope.model.readings import DeviceReading, HostReading, Identity, Status, Witness
 from accelscope.model.selection import DeviceSelection
-from accelscope.model.snapshot import Snapshot, SourceSnapshot
+from accelscope.model.snapshot import Snapshot, SourceSnapshot, TPUTopology
 from accelscope.model.version import VERSION
 from accelscope.store.device import Device
 from accelscope.store.host import Host
@@ -31,6 +31,7 @@ class Store:
         self._sources: dict[str, SourceSnapshot] = {}
         self._details: dict[str, tuple[Sequence[Point], Mapping[str, str]]] = {}
         self._gauges: dict[Metric, float] = {}
+        self._topology: TPUTopology | None = None
         self._awaited: set[str] = set()
         self._build = (VERSION, platform.python_version(), HistogramKernel(1, 1, 0).backend)
 
@@ -63,6 +64,9 @@ class Store:
 
     def put_xid(self, identity: Identity, code: int, witness: Witness) -> None:
         self._device(identity).xids.put(code, witness)
+
+    def put_topology(self, topology: TPUTopology) -> None:
+        self._topology = topology
 
     def put_host(self, probe: str, reading: HostReading, next_in_seconds: float) -> None:
         self._host.put(probe, reading, self._clock() + next_in_seconds)
@@ -100,7 +104,9 @@ class Store:
     def snapshot(self) -> Snapshot:
         self.tick()
         devices = tuple(device.snapshot() for device in self._ordered_devices())
-        return Snapshot(time.time(), devices, self._host.snapshot(), sources=dict(self._sources))
+        return Snapshot(
+            time.time(), devices, self._host.snapshot(), self._topology, dict(self._sources)
+        )
 
     def diagnosis(self) -> Diagnosis:
         self.tick()
@@ -113,7 +119,7 @@ class Store:
 
     def families(self) -> tuple[Family, ...]:
         self.tick()
-        series: defaultdict[Metric, dict[Labels, float]] = defaultdict(dict)
+        series: defaultdict[Metric, dict[Labels, float | Distribution]] = defaultdict(dict)
         for metric, labels, value in self._points():
             series[metric][labels] = value
         newest = (Family(metric, tuple(each.items())) for metric, each in series.items())

@@ -1,0 +1,1 @@
+"""Cloud TPUs: chips from sysfs, the slice from what the user gives, and readings from libtpu."""
