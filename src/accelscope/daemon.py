@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from accelscope.config.load import check_reloadable
 from accelscope.config.schema import Config
@@ -20,6 +20,7 @@ from accelscope.store.store import Store
 if TYPE_CHECKING:
     from accelscope.ingest.applications import Applications
     from accelscope.web.endpoint import Endpoint
+    from accelscope.xla.watcher import Watcher
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +45,12 @@ class Daemon:
     def url(self) -> str | None:
         return None if self._endpoint is None else self._endpoint.url
 
+    @property
+    def xla(self) -> "Watcher | None":
+        return cast("Watcher | None", self._sources.by_name.get("xla"))
+
     def families(self) -> tuple[Family, ...]:
-        own = self.store.families()
+        own = (*self.store.families(), *(self.xla.families if self.xla else ()))
         return own if self._applications is None else (*own, *self._applications.families())
 
     @asynccontextmanager

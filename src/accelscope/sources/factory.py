@@ -35,6 +35,8 @@ def source_settings(config: Config) -> dict[str, object]:
             wanted["nvml"] = config.interval, config.devices, config.nvml
     if config.host.enabled:
         wanted["host"] = config.interval, config.host
+    if config.xla.watch is not None:
+        wanted["xla"] = config.xla
     return wanted
 
 
@@ -63,6 +65,10 @@ def make_source(
         from accelscope.sources.nvml.source import NvmlSource
 
         return NvmlSource(config, selection, custody)
+    if name == "xla":
+        from accelscope.xla.watcher import Watcher
+
+        return Watcher(config.xla)
     from accelscope.sources.host.source import HostSource
 
     return HostSource(config)

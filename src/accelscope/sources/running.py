@@ -22,6 +22,7 @@ class RunningSources:
         self._settings: dict[str, object] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self.custody = Custody()
+        self.by_name: dict[str, Source] = {}
 
     def prepare(self, config: Config) -> list[Source]:
         """The sources that are new or changed. Raises ConfigError, with nothing stopped."""
@@ -35,6 +36,7 @@ class RunningSources:
         gone = [name for name in self._tasks if name not in self._settings]
         await self._stop([*gone, *(each.name for each in prepared if each.name in self._tasks)])
         for source in prepared:
+            self.by_name[source.name] = source
             self._tasks[source.name] = asyncio.create_task(self._keep_running(source))
         return gone
 
@@ -47,7 +49,7 @@ class RunningSources:
         if names:
             await asyncio.wait([self._tasks[name] for name in names])
         for name in names:
-            del self._tasks[name]
+            del self._tasks[name], self.by_name[name]
 
     async def _keep_running(self, source: Source) -> None:
         while True:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from math import inf
 from pathlib import Path
 from typing import get_args
 
@@ -19,6 +20,8 @@ from accelscope.xla.messages import Refusal, Summary
 log = logging.getLogger(__name__)
 
 MAX_TRIES = 5
+
+_SETTLE_SECONDS = 5.0
 
 
 class Watcher:
@@ -39,7 +42,8 @@ class Watcher:
             sink.increase(metrics.CAPTURES, (result,), 0)
         while True:
             await self.look(sink)
-            await asyncio.sleep(self._settings.interval)
+            waiting = self._listed - self._handled
+            await asyncio.sleep(min(self._settings.interval, _SETTLE_SECONDS if waiting else inf))
 
     async def look(self, sink: Sink) -> None:
         """A capture counts as written once two looks in a row find its files the same."""
