@@ -8,7 +8,7 @@ from accelscope import load_profile
 from accelscope.cli import commands
 from tests.support.commands import accelscope
 from tests.support.needs import data_file
-from tests.xla.traces import launch, plane, steps, tpu, tpu_op, trace
+from tests.xla.traces import steps, tpu, tpu_op, trace
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_xprofs_op_profile_serves_as_a_base():
     [
         (["cut"], "cut: a trace that is cut off"),
         (["good", "--compare", "renamed"], "has no program train; give --step-program one of step"),
-        (["uncounted", "--compare", "good", "--step-program", "f"], "the base has no program f"),
+        (["good", "--compare", "good", "--step-program", "f"], "the base has no program f"),
         (["good", "--threshold", "5"], "need --compare"),
         (["good", "--compare", "good", "--threshold", "nan"], "expected a number"),
         (["good", "--export", "./good"], "would overwrite"),
@@ -143,7 +143,6 @@ def test_an_error_is_one_line_and_not_the_status_of_a_regression(file, tmp_path,
     file(steps(1), "good")
     file(steps(1)[:50], "cut")
     file(steps(1, program="train(1)"), "renamed")
-    file(trace(plane("/host:CPU", {"": [launch("a", 0, 1)]})), "uncounted")
     result = accelscope("profile", *arguments, cwd=tmp_path)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert words in result.stderr

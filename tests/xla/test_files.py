@@ -61,8 +61,9 @@ def test_a_capped_utilization_gives_no_peak(load):
     assert (profile.peak_flops_per_second, profile.peak_bytes_per_second) == (None, None)
 
 
-def test_a_figure_that_is_no_number_is_unknown(load):
-    assert load(TEXT.replace("100000000000000.0", '"NaN"').encode()).flops is None
+@pytest.mark.parametrize("spelling", ['"NaN"', "NaN", "Infinity", "null", "-1"])
+def test_a_figure_that_is_no_count_is_unknown(load, spelling):
+    assert load(TEXT.replace("100000000000000.0", spelling).encode()).flops is None
 
 
 @pytest.mark.parametrize("name", ["a.pb", "a.pb.gz", "a.json", "a.json.gz"])
@@ -159,6 +160,7 @@ REFUSALS = [
     (TEXT.encode()[:90], "cut_off", "JSON that is cut off"),
     (nested(2)[:-3], "cut_off", "an op profile that is cut off"),
     (TEXT.replace(",", ";", 1).encode(), "foreign", "not valid JSON at line 3"),
+    (TEXT.encode() + b"\n$", "foreign", "Extra data"),
     (TEXT.encode("latin-1"), "foreign", "save it as UTF-8"),
     (
         TEXT.replace("0.25", '"high"').encode(),

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx  # noqa: PT013
 
+from accelscope import ProfileError
 from accelscope.xla.trace import timeline
 from tests.xla.traces import (
     H100,
@@ -54,6 +55,13 @@ def test_a_tpu_loop_keeps_only_its_own_time_and_none_of_its_bodys_cost(load):
     )
     assert microseconds(profile) == {"body": 12, "while": 3, "last": 5}
     assert (profile.flops, profile.busy_seconds, profile.idle_ratio) == (300, 20e-6, approx(0.2))
+
+
+def test_an_operation_that_always_encloses_others_has_no_known_cost_of_its_own(load):
+    wrapper = [tpu_op("wrapper", 0, 5, flops=7), tpu_op("inner", 1, 1, flops=7)]
+    noisy = [tpu_op("noisy", t, 3, flops=5) for t in (10, 20)] + [tpu_op("inner", 12, 1, flops=7)]
+    costs = {n: i.flop_count for n, i in by_name(load(trace(tpu(wrapper + noisy)))).items()}
+    assert costs == {"wrapper": None, "inner": 14, "noisy": 10}
 
 
 def test_a_tpus_own_clock_beats_the_hosts(load):
@@ -153,6 +161,17 @@ def test_the_hosts_launches_are_not_counted_beside_a_device(load):
     device = plane("/device:GPU:0", {"Stream #1": [launch("gemm", 5, 1)]}, H100)
     host = plane("/host:CPU", {"python": [launch("gemm", 0, 5)]})
     assert load(trace(device, host)).busy_seconds == 1e-6
+
+
+def test_launches_whose_kernels_were_not_recorded_are_no_cpu_operations(load):
+    with pytest.raises(ProfileError, match="no XLA operations"):
+        load(on_cpu([[launch("gemm", 0, 5, correlation_id=3)]]))
+
+
+def test_xla_on_the_cpu_is_found_beside_a_gpu_that_does_other_work(load):
+    device = plane("/device:GPU:0", {"Stream #1": [Event("memcpy", 0, 100)]}, H100)
+    profile = load(trace(device, plane("/host:CPU", {"python": [launch("dot", 0, 5)]})))
+    assert (profile.device_type, profile.total_seconds) == ("CPU", 5e-6)
 
 
 def test_a_fusion_in_a_command_buffer_is_found_by_its_kernel(load):

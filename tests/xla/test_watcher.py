@@ -82,6 +82,15 @@ def test_at_the_start_only_the_newest_good_capture_is_read(tmp_path):
     assert (scrape.get("xla_program_runs"), scrape.get("xla_captures_total", result="ok")) == (2, 1)
 
 
+def test_tidying_an_old_capture_does_not_bring_it_back(tmp_path):
+    for name, second in (("old/a", 1), ("old/b", 1), ("new/a", 2)):
+        save(tmp_path, f"{name}.xplane.pb", steps(second * 3), modified=second)
+    watching = Watching(tmp_path)
+    watching.look()
+    (tmp_path / "old/b.xplane.pb").unlink()
+    assert watching.look().get("xla_program_runs") == 6
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [({"max_memory_mib": 64}, "xla.max_memory_mib"), ({"timeout": 0.1}, "xla.timeout")],

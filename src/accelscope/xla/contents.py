@@ -89,10 +89,11 @@ def _from_json(data: bytes, start: str) -> Any:
         raise _too_large(MAX_JSON_BYTES)
     message = message_class(op_profile.MESSAGE)()
     try:
-        if isinstance(tree := json.loads(data), dict):
+        if isinstance(tree := json.loads(data, parse_constant=lambda _: "NaN"), dict):
             json_format.ParseDict(tree, message, ignore_unknown_fields=True)
     except json.JSONDecodeError as error:
-        if not error.doc.rstrip().endswith("}") or not error.doc[error.pos :].strip():
+        is_open = not error.doc.rstrip().endswith("}") and error.msg != "Extra data"
+        if is_open or not error.doc[error.pos :].strip():
             raise ProfileError("JSON that is cut off", "cut_off") from None
         raise ProfileError(f"not valid JSON at line {error.lineno}: {error.msg}") from None
     except UnicodeDecodeError:

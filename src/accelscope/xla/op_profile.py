@@ -53,7 +53,8 @@ def _bytes(metrics: Any) -> float | None:
 def _flops(metrics: Any) -> float | None:
     # xprof's binary form leaves a zero out. It lists several memories, where we list one.
     by_xprof = len(metrics.raw_bytes_accessed_array) > 1 or metrics.HasField("raw_bytes_accessed")
-    return plausible(metrics.raw_flops) if by_xprof else _given(metrics, "raw_flops")
+    is_zero = by_xprof and not metrics.flops and not metrics.HasField("raw_flops")
+    return 0.0 if is_zero else _given(metrics, "raw_flops")
 
 
 class _Reader(NamedTuple):

@@ -32,7 +32,8 @@ class Watcher:
         self._settings = settings
         self._root = Path(settings.watch)
         self._listed: set[Capture] = set()
-        self._handled: set[Capture] = set()
+        self._handled: dict[Path, Capture] = {}
+        self._shown_modified_ns = 0
         self._failure: str | None = None
         self.summary: Summary | None = None
         self.families: tuple[Family, ...] = ()
@@ -42,7 +43,7 @@ class Watcher:
             sink.increase(metrics.CAPTURES, (result,), 0)
         while True:
             await self.look(sink)
-            waiting = self._listed - self._handled
+            waiting = self._listed.difference(self._handled.values())
             await asyncio.sleep(min(self._settings.interval, _SETTLE_SECONDS if waiting else inf))
 
     async def look(self, sink: Sink) -> None:
@@ -50,12 +51,22 @@ class Watcher:
         captures = await self._list(sink)
         if captures is None:
             return
-        ready = [each for each in captures if each in self._listed and each not in self._handled]
+        settled = [each for each in captures if each in self._listed]
+        ready = list(filter(self._is_new, settled))
         self._listed = set(captures)
-        self._handled = (self._handled & self._listed).union(ready)
+        folders = self._handled.keys() & {each.folder for each in captures}
+        self._handled = {folder: self._handled[folder] for folder in folders}
+        self._handled.update((each.folder, each) for each in settled)
         for capture in ready[:MAX_TRIES]:  # the newest good one would replace the others anyway
             if await self._take(capture, sink):
                 break
+
+    def _is_new(self, capture: Capture) -> bool:
+        """An old capture that is compressed or partly deleted has changed, and is not new."""
+        before = self._handled.get(capture.folder)
+        return before is None or (
+            before != capture and capture.modified_ns >= self._shown_modified_ns
+        )
 
     async def _list(self, sink: Sink) -> list[Capture] | None:
         listing = process.in_thread(lambda: find_captures(self._root))
@@ -91,6 +102,7 @@ class Watcher:
             return False
         sink.increase(metrics.CAPTURES, ("ok",), 1)
         log.info("Read the XLA capture %s", "; ".join([str(capture.folder), *answer.notes]))
+        self._shown_modified_ns = capture.modified_ns
         self.summary = replace(answer, timestamp=answer.timestamp or capture.modified_ns / 1e9)
         self.families = families(self.summary, self._settings.operations)
         return True

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 from accelscope.proto import message_class
 from accelscope.xla import wire
@@ -24,6 +25,7 @@ class Program:
         self.name = name
         self.module = Module(message.hlo_module)
         self._work = WorkCounter()
+        self.describe = cache(self._describe)  # each device asks for the same operations
 
     def opcode(self, name: str) -> str:
         """Without HLO, the name's stem, which by default is the opcode."""
@@ -37,7 +39,7 @@ class Program:
                 return {each.message.name for body in op.called for each in body.ops.values()}
         return None
 
-    def describe(self, name: str, scale_precision: bool) -> HloInstructionInfo:
+    def _describe(self, name: str, scale_precision: bool) -> HloInstructionInfo:
         """The operation with the costs of one execution."""
         info = HloInstructionInfo(short_name=name, category="unknown", program=self.name)
         if (op := self.module.find(name)) is None:

@@ -54,18 +54,23 @@ class _Events:
         self._ends: dict[int | None, int] = {}
         self.operations: list[tuple[Program, str]] = []
         self.runs: set[tuple[Program, int, int | None]] = set()
-        wanted = ("hlo_op", "program_id", "device_ordinal", "run_id", "_p", "_c")
+        wanted = ("hlo_op", "program_id", "device_ordinal", "run_id", "_p", "_c", "correlation_id")
         self._ids = [plane.stat_id(name) for name in wanted]
         self._markers = {n for n, each in plane.metadata.items() if each.name.startswith(_END)}
         for line in plane.lines(""):
             self._take(line)
 
     def _take(self, line: Any) -> None:
-        op_id, program_id, device_id, run_id, producer_id, consumer_id = self._ids
+        op_id, program_id, device_id, run_id, producer_id, consumer_id, launch_id = self._ids
         origin = line.timestamp_ns * 1000
-        for event in line.events[:]:
-            stats = {stat.metadata_id: stat for stat in event.stats[:]}
-            if op_id in stats:
+        # Most events are the thread pool's. One look settles all with that name and as many stats.
+        others: set[tuple[int, int]] = set()
+        for event in line.events:
+            encoded = event.stats
+            if (kind := (event.metadata_id, len(encoded))) in others:
+                continue
+            stats = {stat.metadata_id: stat for stat in encoded[:]}
+            if op_id in stats and launch_id not in stats:  # else it only launched a GPU's kernel
                 label = stats[op_id].ref_value or stats[op_id].str_value
                 key = _number(stats, program_id) or 0, label
                 number = self._numbers.setdefault(key, len(self._numbers))
@@ -79,6 +84,8 @@ class _Events:
                 self.runs.add((self.operations[number][0], device, _number(stats, run_id)))
             elif consumer_id in stats and event.metadata_id in self._markers:
                 self._ends[integer(stats[consumer_id])] = origin + event.offset_ps
+            else:
+                others.add(kind)
 
     def by_device(self) -> Iterator[list[timeline.Interval]]:
         """An operation that hands its work to the thread pool lasts until its end marker."""

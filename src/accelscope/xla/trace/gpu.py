@@ -65,7 +65,7 @@ def _launches(
     others: list[timeline.Interval] = []
     for line in plane.lines("Stream #"):
         origin = line.timestamp_ns * 1000
-        for event in line.events[:]:
+        for event in line.events:
             operation, program = None, 0
             for stat in event.stats[:]:
                 kind = stat.metadata_id

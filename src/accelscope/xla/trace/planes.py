@@ -53,10 +53,6 @@ class Plane:
         """What events have in common, by their `metadata_id`."""
         return self._message.event_metadata
 
-    @property
-    def has_lines(self) -> bool:
-        return bool(self._message.lines)
-
     def lines(self, *prefixes: str) -> Iterator[Any]:
         """Those whose names start with one of these, decoded one at a time."""
         heading = message_class("accelscope.xplane.LineHeading")

@@ -15,6 +15,7 @@ MESSAGE = "accelscope.xplane.Space"
 PLANE_NAME = re.compile(rb"/device:|/host:|Task Environment")
 
 _DEVICE = re.compile(r"/device:(TPU|GPU):\d+")
+_LABELS = ("hlo_op", "program_id")
 _READERS = {"TPU": tpu.read, "GPU": gpu.read}
 
 
@@ -23,13 +24,12 @@ def read(message: Any, tally: Tally) -> bool:
     planes = [Plane(each) for each in message.planes]
     programs, before = Programs(planes), tally.additions
     devices = [(match[1], plane) for plane in planes if (match := _DEVICE.fullmatch(plane.name))]
-    # Where XLA ran on a device, the host's events that name an operation are only its launches.
-    used = [(kind, plane) for kind, plane in devices if plane.has_lines]
+    on_devices = any(plane.stat_id(name) is not None for _, plane in devices for name in _LABELS)
     try:
-        for kind, plane in used:
+        for kind, plane in devices if on_devices else ():
             _READERS[kind](plane, programs, tally)
         for plane in planes:
-            if plane.name == "/host:CPU" and not used:
+            if plane.name == "/host:CPU" and not on_devices:
                 cpu.read(plane, programs, tally)
     except DecodeError as error:
         raise_if_a_limit(error)

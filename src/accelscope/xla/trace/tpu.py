@@ -8,6 +8,7 @@ from typing import Any
 
 from accelscope.xla import chips, wire
 from accelscope.xla.figures import plausible
+from accelscope.xla.hlo import opcodes
 from accelscope.xla.instruction import HloInstructionInfo
 from accelscope.xla.node import split_program
 from accelscope.xla.roofline import counted_flops
@@ -32,17 +33,21 @@ def read(plane: Plane, programs: Programs, tally: Tally) -> None:
         intervals += _intervals(plane, line)
         _add_event_costs(plane, line, stated)
     intervals.sort()
-    containers = {
+    containers = Counter(
         outer
         for (start, minus, outer), (next_start, next_minus, _) in pairwise(intervals)
         if next_minus and next_start - next_minus <= start - minus
-    }
+    )
     spent, covered = timeline.times(intervals, containers)
     for number, count in Counter(each[2] for each in intervals).items():
         per_run = {name: total / count for name, total in stated.get(number, {}).items()}
         info = _describe(plane, plane.metadata[number], per_run, names, programs)
         # A loop's stated cost includes its body's, whose operations are counted themselves.
-        tally.add(costing(info, 0.0) if number in containers else info, spent[number], count)
+        if number in containers and info.category in opcodes.CONTROL:
+            info = costing(info, 0.0)
+        elif containers[number] == count:  # one that encloses another only at times is clock noise
+            info = costing(info, None)
+        tally.add(info, spent[number], count)
     intervals += (each for line in plane.lines("Steps") for each in _intervals(plane, line))
     tally.add_device(chips.tpu(plane.stats), timeline.extent(intervals), covered)
     tally.runs.update(runs)
@@ -52,7 +57,7 @@ def _intervals(plane: Plane, line: Any) -> Iterator[timeline.Interval]:
     """On the device's clock where it is given: on the host's, neighbours seem to overlap."""
     offset_id, duration_id = plane.stat_id("device_offset_ps"), plane.stat_id("device_duration_ps")
     origin = line.timestamp_ns * 1000
-    for event in line.events[:]:
+    for event in line.events:
         start = length = None
         for stat in event.stats[:]:  # a slice is much faster to walk than the field itself
             kind = stat.metadata_id
