@@ -6,7 +6,7 @@ ARGS ?=
 PACKAGE := pyproject.toml setup.py $(wildcard src/accelscope/histogram/*.[ch])
 PYTEST := .venv-test/bin/pytest
 
-.PHONY: demo run test test-components test-gpu lint bench clean
+.PHONY: demo run test test-components test-deploy test-gpu lint bench clean
 
 demo: .venv/installed
 	@.venv/bin/accelscope run --demo $(ARGS)
@@ -16,10 +16,17 @@ run: .venv/installed
 
 # The tests mostly wait, so there are more workers than a small machine has cores.
 test: .venv-test/installed
-	$(PYTEST) -n 3 -m "not component and not gpu" $(ARGS)
+	$(PYTEST) -n 3 -m "not component and not deploy and not gpu" $(ARGS)
 
 test-components: .venv-test/components
 	$(PYTEST) -n 2 -m component $(ARGS)
+
+# As root: see docs/development.md.
+test-deploy: .venv-test/components
+	.ci/install-prometheus
+	.ci/install-kubernetes
+	.ci/build-guest
+	$(PYTEST) -m deploy $(ARGS)
 
 test-gpu: .venv-test/cuda
 	$(PYTEST) -m gpu $(ARGS)

@@ -1,0 +1,1 @@
+"""What the deployment tests run on: a control plane, images, and a virtual machine."""
