@@ -1,0 +1,39 @@
+groups:
+  # For long time ranges, federation and your own dashboards. The means are over every sample
+  # between scrapes, and leave out a device that gave none.
+  - name: accelscope.summaries
+    rules:
+      - record: instance:accelscope_device_power_watts:mean5m
+        expr: |
+          sum without (kind, index, uuid) (
+            rate(accelscope_device_power_samples_watts_sum[5m])
+            / (rate(accelscope_device_power_samples_watts_count[5m]) > 0)
+          )
+      - record: instance_kind:accelscope_device_utilization_ratio:mean5m
+        expr: |
+          avg without (index, uuid) (
+            rate(accelscope_device_utilization_samples_ratio_sum[5m])
+            / (rate(accelscope_device_utilization_samples_ratio_count[5m]) > 0)
+          )
+      - record: job:accelscope_device_power_samples_watts_bucket:rate5m
+        expr: sum by (job, le) (rate(accelscope_device_power_samples_watts_bucket[5m]))
+
+  # For AccelscopeGpuStraggler: only GPUs that were over 90% busy, with their model.
+  - name: accelscope.peers
+    rules:
+      - record: device:accelscope_device_power_watts:busy_mean10m
+        expr: |
+          (
+            rate(accelscope_device_power_samples_watts_sum[10m])
+            / (rate(accelscope_device_power_samples_watts_count[10m]) > 0)
+            and
+            rate(accelscope_device_utilization_samples_ratio_sum[10m])
+            / rate(accelscope_device_utilization_samples_ratio_count[10m]) > 0.9
+          )
+          * ignoring (model) group_left (model)
+          max without (pci_bus_id, driver_version, source) (accelscope_device_info)
+      - record: device:accelscope_device_clock_hertz:busy_sm_mean10m
+        expr: |
+          max without (clock) (avg_over_time(accelscope_device_clock_hertz{clock="sm"}[10m]))
+          * ignoring (model) group_left (model)
+          group without () (device:accelscope_device_power_watts:busy_mean10m)

@@ -1,0 +1,238 @@
+"""What is broken, idle, throttled or an outlier. No graph has a line for each device."""
+
+from scripts.dashboards.page import NODES, Row, page, variable
+from scripts.dashboards.panels import RATIO, Column, Line, bands, figure, graph, listing
+from scripts.dashboards.promql import DEVICE, RATE, Scope, labelled
+
+of = Scope('instance=~"$instance"')
+
+_SAME_DEVICE = "on (instance, uuid)"
+_UP = of.raw("up")
+_DOWN = of("device_status_info", 'status!~"ok|idle|paused|asleep|ended"')
+_UNINTENDED = 'reason=~"sw_thermal|hw_thermal|hw_power_brake"'
+
+
+def _idle(window: str) -> str:
+    unused = of("device_status_info", 'status=~"idle|asleep"')
+    return f"({of.utilization(window)} < 0.05 or {_SAME_DEVICE} {unused})"
+
+
+def _throttled(*matchers: str, window: str) -> str:
+    return of.rate("device_throttled_seconds_total", *matchers, window=window)
+
+
+def _count(devices: str) -> str:
+    """0 only where some device reports: no data is not good news."""
+    return f"count({devices}) or 0 * count({of('device_up')})"
+
+
+def _busy_by_model(gauge: str) -> str:
+    models = f"max by (instance, uuid, model) ({of('device_info')})"
+    busy = f"avg_over_time({gauge}[10m]) and {_SAME_DEVICE} {of.utilization('10m')} > 0.9"
+    return f"(({busy}) * {_SAME_DEVICE} group_left (model) {models})"
+
+
+def _against_median(gauge: str, operator: str) -> str:
+    busy = _busy_by_model(gauge)
+    return f"{busy} {operator} on (model) group_left quantile by (model) (0.5, {busy})"
+
+
+def _summary() -> Row:
+    hot = f"max by (instance, uuid) ({_throttled(_UNINTENDED, window='5m')}) > 0.1"
+    return Row("Now", [
+        figure("Nodes up", "Agents that answered their last scrape.", f"sum({_UP})"),
+        figure("Nodes down", "Agents that did not.", f"sum(1 - {_UP})", alarm="red"),
+        figure(
+            "Devices", "Accelerators that the agents know, in any status.",
+            f"count by (kind) ({of('device_up')})", legend="{{kind}}",
+        ),
+        figure(
+            "Devices down", "Lost, hung, quarantined or unavailable. Not paused, asleep or idle.",
+            _count(_DOWN), alarm="red",
+        ),
+        figure(
+            "Throttled", "GPUs slowed by heat or the power brake for over 10% of the last 5 min.",
+            _count(hot), alarm="orange",
+        ),
+        figure(
+            "Idle", "Under 5% busy over 15 min, asleep, or a TPU with no workload.",
+            _count(_idle("15m")),
+        ),
+        figure(
+            "Utilization", "The mean over 5 min of the devices that report it.",
+            f"avg({of.utilization('5m')})", RATIO,
+        ),
+        figure(
+            "GPU power", "The mean over 5 min. TPUs report no power.",
+            f"sum({of.watts('5m')})", "watt",
+        ),
+    ])  # fmt: skip
+
+
+def _hardware_faults() -> str:
+    def is_below(part: str, most: str) -> str:
+        return f"{of(f'device_pcie_link_{part}')} < {of(f'device_pcie_link_{most}')}"
+
+    slower = is_below("generation", "max_generation")
+    faults = {
+        "uncorrectable ECC errors": of("device_ecc_volatile_errors", 'error="uncorrected"')
+        + " > 0",
+        "row remap failed": f"{of('device_row_remap_failed')} == 1",
+        "row remap waits for a reset": f"{of('device_row_remap_pending')} == 1",
+        "page retirement waits for a reset": f"{of('device_page_retirement_pending')} == 1",
+        "the driver advises a recovery": of("device_recovery_action_info", 'action!="none"'),
+        "PCIe lanes lost": f"{is_below('lanes', 'max_lanes')} unless {slower}",
+        "PCIe slow under load": f"{slower} and {of('device_utilization_ratio')} > 0.5",
+        "NVLink down": of("device_nvlink_down_info"),
+    }
+    return "\nor ".join(labelled(each, "fault", name) for name, each in faults.items())
+
+
+def _broken() -> Row:
+    alerts = (
+        'ALERTS{alertname=~"Accelscope.+", alertstate="firing", job="$job", instance=~"$instance|"}'  # noqa: E501
+    )
+    unread = of(
+        "source_missing_info",
+        'part=~"all|gpu[0-9]+"',
+        'source!~"replay|xla"',
+        'reason!~"no_library|no_driver|no_gpu|no_tpu|paused|asleep"',
+    )
+    silent = labelled(f"{_UP} == 0", "reason", "scrape_fails")
+    return Row("Broken: an empty table is good", [
+        listing(
+            "Firing alerts", "Needs alerts.yml. docs/runbooks.md says what to do about each.",
+            "alertname, severity, instance, index, slice", Column(alerts),
+        ),
+        listing(
+            "Devices that are down", "`accelscope doctor` on the node gives the remedy.",
+            f"{DEVICE}, status, reason", Column(_DOWN),
+        ),
+        listing(
+            "Nodes and sources that are down",
+            "Agents that do not answer, and what an agent cannot read. Not hosts with no GPU.",
+            "instance, source, part, reason", Column(f"{silent} or {unread}"), width=8,
+        ),
+        listing(
+            "Memory and link faults", "Faults that stand now. An unbridged NVLink also shows.",
+            f"{DEVICE}, fault", Column(_hardware_faults()), width=8,
+        ),
+        listing(
+            "Xid errors", "In the time range. 13, 31 and 43 are usually an application's own.",
+            f"{DEVICE}, xid", Column(of.last_xids(), "Last seen", "dateTimeFromNow"), width=8,
+        ),
+    ])  # fmt: skip
+
+
+def _use() -> Row:
+    idle = _idle("15m")
+    holding = f"{of('device_memory_used_ratio')} > 0.1 and {_SAME_DEVICE} {idle}"
+    return Row("Use and idleness", [
+        graph(
+            "Utilization by kind", "The mean of the devices that report each reading.", RATIO,
+            Line(f"avg by (kind) ({of.utilization()})", "{{kind}} busy"),
+            Line(f"avg by (kind) ({of('device_tensor_utilization_ratio')})", "{{kind}} tensor"),
+            Line(f"avg by (kind) ({of('device_memory_used_ratio')})", "{{kind}} memory used"),
+        ),
+        graph(
+            "GPU power against the limits", "Mean power, and the sum of the enforced limits.",
+            "watt",
+            Line(f"sum({of.watts()})", "power"),
+            Line(f"sum({of('device_power_limit_watts')})", "limits", dashed=True),
+        ),
+        graph(
+            "Devices by status", "Those of nodes that are down are not counted.", "none",
+            Line(f"count by (kind, status) ({of('device_status_info')})", "{{kind}} {{status}}"),
+            stacked=True,
+        ),
+        listing(
+            "Nodes with the most idle devices",
+            "Under 5% busy over 15 min, asleep, or a TPU with no workload. At most 50 nodes.",
+            "instance, kind",
+            Column(f"topk(50, count by (instance, kind) ({idle}))", "Idle devices"),
+        ),
+        listing(
+            "Idle, but holding memory", "A forgotten or stuck job, or a server with no requests.",
+            DEVICE, Column(f"topk(50, {holding})", "Memory used", RATIO),
+        ),
+    ])  # fmt: skip
+
+
+def _throttling() -> Row:
+    return Row("Throttling", [
+        graph(
+            "Throttled GPUs by reason",
+            "The mean number with their clocks held down. sw_power_cap is normal at full load.",
+            "none", Line(f"sum by (reason) ({_throttled(window=RATE)})", "{{reason}}"), width=12,
+        ),
+        listing(
+            "Slowed by heat or the power brake", "The worst 20 over 15 min.", f"{DEVICE}, reason",
+            Column(f"topk(20, {_throttled(_UNINTENDED, window='15m')} > 0)", "Time", RATIO),
+        ),
+    ])  # fmt: skip
+
+
+def _outliers() -> Row:
+    clock = _against_median(of("device_clock_hertz", 'clock="sm"'), "/")
+    heat = _against_median(of("device_temperature_celsius"), "-")
+    peers = "against the median of its model, among GPUs that were over 90% busy for 10 min."
+    corrected = of("device_ecc_errors_total", 'error="corrected"')
+    return Row("Outliers", [
+        listing(
+            "Slowest clocks", f"Each GPU's SM clock {peers}", "instance, index, model",
+            Column(f"bottomk(20, {clock})", "Of the median", RATIO), width=8, ascending=True,
+        ),
+        listing(
+            "Hottest", f"Each GPU's temperature {peers}", "instance, index, model",
+            Column(f"topk(20, {heat})", "Above the median", "celsius"), width=8,
+        ),
+        listing(
+            "Most corrected memory errors", "Over the last hour. A few are normal.",
+            "instance, index",
+            Column(f"topk(20, round(increase({corrected}[1h])) > 0)", "Errors"), width=8,
+        ),
+    ])  # fmt: skip
+
+
+def _distributions() -> Row:
+    ramp = "device_power_ramp_watts_per_second"
+    return Row("Power between scrapes (slow on a large fleet)", [
+        bands(
+            "GPUs by power", "The mean number of GPUs in each band, from every power sample.",
+            "watt", of.devices_by_band("device_power_samples_watts"),
+        ),
+        graph(
+            "Power ramps", "How fast single GPUs' power changes, up or down.", "suffix: W/s",
+            Line(of.quantile(0.99, ramp), "p99"), width=12,
+        ),
+    ], collapsed=True)  # fmt: skip
+
+
+def _slices() -> Row:
+    hosts = Scope('slice!=""')("tpu_slice_hosts")
+    return Row("TPU slices", [
+        listing(
+            "Hosts of each slice", "All named slices, whichever nodes are selected.", "slice",
+            Column(f"max by (slice) ({hosts}) - count by (slice) ({hosts})", "Missing hosts"),
+            Column(hosts, "Hosts"),
+            Column(Scope('slice!=""')("tpu_slice_chips"), "Chips"),
+        ),
+        graph(
+            "Duty cycle by slice", "The mean of each slice's chips.", RATIO,
+            Line(
+                f"avg by (slice) ({of.utilization()} * on (instance) group_left (slice) "
+                f"max by (instance, slice) ({of('tpu_info')}))",
+                "{{slice}}",
+            ),
+            width=12,
+        ),
+    ], collapsed=True)  # fmt: skip
+
+
+def build():
+    return page(
+        "fleet",
+        "Which GPUs and TPUs are broken, idle, throttled or unlike their peers.",
+        [variable("instance", "Node", NODES, "instance", many=True)],
+        [_summary(), _broken(), _use(), _throttling(), _outliers(), _distributions(), _slices()],
+    )
