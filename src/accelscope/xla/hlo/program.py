@@ -1,7 +1,6 @@
 """Describes a program's operations from its HLO."""
 
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 
 from accelscope.proto import message_class
@@ -41,22 +40,25 @@ class Program:
 
     def _describe(self, name: str, scale_precision: bool) -> HloInstructionInfo:
         """The operation with the costs of one execution."""
-        info = HloInstructionInfo(short_name=name, category="unknown", program=self.name)
         if (op := self.module.find(name)) is None:
-            return info
-        scope = op.message.metadata.op_name.decode(errors="replace")
-        info = replace(info, category=_category(op), scope=scope)
+            return HloInstructionInfo(short_name=name, category="unknown", program=self.name)
+        expression = ""
+        costs: tuple[float | None, ...] = (None,) * 4
         with suppress(*_NO_ANSWER):
-            info = replace(info, long_name=_expression(op))
-            work = self._work.of(op)
-            info = replace(
-                info,
-                flop_count=plausible(work.flops),
-                transcendental_count=plausible(work.transcendentals),
-                bf16_flop_count=plausible(work.bf16_flops if scale_precision else work.flops),
-                bytes_accessed=plausible(traffic_bytes(op)),
-            )
-        return info
+            expression = _expression(op)
+            costs = (*self._work.of(op), traffic_bytes(op))
+        flops, transcendentals, bf16_flops, byte_count = map(plausible, costs)
+        return HloInstructionInfo(
+            long_name=expression,
+            short_name=name,
+            category=_category(op),
+            flop_count=flops,
+            transcendental_count=transcendentals,
+            bytes_accessed=byte_count,
+            program=self.name,
+            scope=op.message.metadata.op_name.decode(errors="replace"),
+            bf16_flop_count=bf16_flops if scale_precision else flops,
+        )
 
 
 def _category(op: Op) -> str:

@@ -8,10 +8,12 @@ from accelscope.xla.chips import Chip
 from accelscope.xla.hlo import opcodes
 from accelscope.xla.hlo.program import Program
 from accelscope.xla.trace import timeline
-from accelscope.xla.trace.planes import Plane, Programs, integer, program_name
+from accelscope.xla.trace.planes import Plane, Programs, program_name
 from accelscope.xla.trace.tally import Tally, costing
 
 _END = b"end: "
+# _p and _c link an operation to the marker of its end.
+_WANTED = ("hlo_op", "program_id", "device_ordinal", "run_id", "_p", "_c", "correlation_id")
 
 
 def read(plane: Plane, programs: Programs, tally: Tally) -> None:
@@ -49,41 +51,42 @@ def _shows_its_body(program: Program, name: str, seen: set[str]) -> bool:
 class _Events:
     def __init__(self, plane: Plane, programs: Programs) -> None:
         self._plane, self._programs = plane, programs
-        self._numbers: dict[tuple[int, int | bytes], int] = {}
-        self._started: defaultdict[int, list[tuple[int, int, int, int | None]]] = defaultdict(list)
-        self._ends: dict[int | None, int] = {}
+        self._numbers: dict[tuple[object, object], int] = {}
+        self._started: defaultdict[object, list[tuple[int, int, int, object]]] = defaultdict(list)
+        self._ends: dict[object, int] = {}
         self.operations: list[tuple[Program, str]] = []
-        self.runs: set[tuple[Program, int, int | None]] = set()
-        wanted = ("hlo_op", "program_id", "device_ordinal", "run_id", "_p", "_c", "correlation_id")
-        self._ids = [plane.stat_id(name) for name in wanted]
+        self.runs: set[tuple[Program, object, object]] = set()
+        self._wanted = {plane.stat_id(name): name for name in _WANTED}
         self._markers = {n for n, each in plane.metadata.items() if each.name.startswith(_END)}
         for line in plane.lines(""):
             self._take(line)
 
     def _take(self, line: Any) -> None:
-        op_id, program_id, device_id, run_id, producer_id, consumer_id, launch_id = self._ids
-        origin = line.timestamp_ns * 1000
+        wanted, origin = self._wanted.get, line.timestamp_ns * 1000
         # Most events are the thread pool's. One look settles all with that name and as many stats.
         others: set[tuple[int, int]] = set()
         for event in line.events:
             encoded = event.stats
             if (kind := (event.metadata_id, len(encoded))) in others:
                 continue
-            stats = {stat.metadata_id: stat for stat in encoded[:]}
-            if op_id in stats and launch_id not in stats:  # else it only launched a GPU's kernel
-                label = stats[op_id].ref_value or stats[op_id].str_value
-                key = _number(stats, program_id) or 0, label
+            stats = {
+                name: stat.int64_value or stat.ref_value or stat.uint64_value or stat.str_value or 0
+                for stat in encoded[:]
+                if (name := wanted(stat.metadata_id))
+            }
+            if "hlo_op" in stats and "correlation_id" not in stats:  # else it launched a GPU kernel
+                key = stats.get("program_id"), stats["hlo_op"]
                 number = self._numbers.setdefault(key, len(self._numbers))
                 if number == len(self.operations):
-                    values = self._plane.values(event.stats)
+                    values = self._plane.values(encoded)
                     program = self._programs[program_name(values)]
                     self.operations.append((program, str(values["hlo_op"])))
-                device = _number(stats, device_id) or 0
-                start, link = origin + event.offset_ps, _number(stats, producer_id)
-                self._started[device].append((start, max(0, event.duration_ps), number, link))
-                self.runs.add((self.operations[number][0], device, _number(stats, run_id)))
-            elif consumer_id in stats and event.metadata_id in self._markers:
-                self._ends[integer(stats[consumer_id])] = origin + event.offset_ps
+                device, start = stats.get("device_ordinal", 0), origin + event.offset_ps
+                length = max(0, event.duration_ps)
+                self._started[device].append((start, length, number, stats.get("_p")))
+                self.runs.add((self.operations[number][0], device, stats.get("run_id")))
+            elif "_c" in stats and kind[0] in self._markers:
+                self._ends[stats["_c"]] = origin + event.offset_ps
             else:
                 others.add(kind)
 
@@ -95,7 +98,3 @@ class _Events:
                 (start, min(-length, start - ends.get(link, start)), number)
                 for start, length, number, link in started
             )
-
-
-def _number(stats: dict[int | None, Any], key: int | None) -> int | None:
-    return integer(stats[key]) if key in stats else None

@@ -7,7 +7,7 @@ from accelscope.xla import chips
 from accelscope.xla.hlo import opcodes
 from accelscope.xla.hlo.program import Program
 from accelscope.xla.trace import timeline
-from accelscope.xla.trace.planes import Plane, Programs, integer, program_name, text
+from accelscope.xla.trace.planes import Plane, Programs, program_name, text
 from accelscope.xla.trace.tally import Tally, costing
 
 _COMMAND_BUFFER_NOTE = (
@@ -72,7 +72,7 @@ def _launches(
                 if kind == op_id:
                     operation = stat.ref_value or stat.str_value
                 elif kind == program_id:
-                    program = integer(stat)
+                    program = stat.int64_value or stat.uint64_value
             start, minus_length = origin + event.offset_ps, -max(0, event.duration_ps)
             if not operation:
                 others.append((start, minus_length, 0))

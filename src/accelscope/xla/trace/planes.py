@@ -13,11 +13,6 @@ def text(raw: bytes) -> str:
     return raw.decode(errors="replace")
 
 
-def integer(stat: Any) -> int:
-    """Writers differ in which of the two types they give the same stat."""
-    return int(stat.uint64_value or stat.int64_value)
-
-
 class Plane:
     def __init__(self, message: Any) -> None:
         self.name = text(message.name)
