@@ -40,6 +40,7 @@ lint: .venv-test/lint
 bench: .venv-test/bench
 	.venv-test/bin/python -m benchmarks.binning
 	.venv-test/bin/python -m benchmarks.ingest
+	.venv-test/bin/python -m benchmarks.xla
 
 clean:
 	rm -rf .venv .venv-test .tools build dist src/*.egg-info src/accelscope/histogram/*.so
