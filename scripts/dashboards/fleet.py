@@ -89,9 +89,8 @@ def _hardware_faults() -> str:
 
 
 def _broken() -> Row:
-    alerts = (
-        'ALERTS{alertname=~"Accelscope.+", alertstate="firing", job="$job", instance=~"$instance|"}'  # noqa: E501
-    )
+    any_or_no_node = Scope('instance=~"$instance|"')
+    alerts = any_or_no_node.raw("ALERTS", 'alertname=~"Accelscope.+"', 'alertstate="firing"')
     unread = of(
         "source_missing_info",
         'part=~"all|gpu[0-9]+"',

@@ -21,12 +21,12 @@ def _own(expression: str, detail: str) -> Line:
 
 def _inventory() -> Row:
     status = f"max by (instance, uuid, status, reason) ({of('device_status_info')})"
+    described = f"{of('device_info')} * on (instance, uuid) group_left (status, reason) {status}"
     return Row("Devices", [
         listing(
             "Devices", "Every device that the agent knows. A model of Simulated is the demo's.",
             f"{DEVICE}, status, reason, model, driver_version, uuid",
-            Column(f"{of('device_info')} * on (instance, uuid) group_left (status, reason) {status}"),
-            width=16,
+            Column(described), width=16,
         ),
         listing(
             "Why a panel is empty", "`accelscope doctor` on the node gives the remedy.",
@@ -40,7 +40,7 @@ def _inventory() -> Row:
 def _six_fields() -> Row:
     return Row("The six fields", [
         graph(
-            "Utilization", "Time with a kernel running, or a TPU's duty cycle. A mean of all samples.",
+            "Utilization", "Time with a kernel running, or a TPU's duty cycle, from all samples.",
             RATIO, _each(of.utilization()),
         ),
         graph(
@@ -138,6 +138,7 @@ def _health() -> Row:
 def _host() -> Row:
     working = host.rate("host_cpu_seconds_total", 'mode!~"idle|iowait"')
     cpu = f"sum by (instance) ({working}) / on (instance) {host('host_cpus')}"
+    hottest = f"max by (instance, chip) ({host('host_sensor_temperature_celsius')})"
 
     def total(name: str, detail: str) -> Line:
         return _own(f"sum by (instance) ({host.rate(f'{name}_bytes_total')})", detail)
@@ -157,7 +158,7 @@ def _host() -> Row:
         ),
         graph(
             "Host temperatures", "The hottest sensor of each chip.", "celsius",
-            _own(f"max by (instance, chip) ({host('host_sensor_temperature_celsius')})", "{{chip}}"),
+            _own(hottest, "{{chip}}"),
         ),
         graph(
             "Network", "In a container with its own network, the interfaces are the pod's.", "Bps",
@@ -188,7 +189,7 @@ def _tpu() -> Row:
             "instance, slice, accelerator_type, topology, worker_id", Column(host("tpu_info")),
             width=24,
         ).height(4),
-        latency("HLO execution", "Time for one program.", "hlo_execution", "device_ordinal, core_type"),
+        latency("HLO execution", "Of one program.", "hlo_execution", "device_ordinal, core_type"),
         latency("Transfers", "Multislice only.", "transfer", "route, size"),
         latency("Collectives", "Multislice only.", "collective", "size"),
     ], collapsed=True)  # fmt: skip
