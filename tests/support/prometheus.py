@@ -20,10 +20,11 @@ class Prometheus:
 
     def query(self, expression, at=None):
         """The result as Prometheus' HTTP API gives it."""
-        parameters = {"query": expression} | ({} if at is None else {"time": at})
-        return json.loads(http_get(f"{self.url}/api/v1/query?{urlencode(parameters)}")[1])["data"][
-            "result"
-        ]
+        when = {} if at is None else {"time": at}
+        return self.api("query", query=expression, **when)["data"]["result"]
+
+    def api(self, path, **parameters):
+        return json.loads(http_get(f"{self.url}/api/v1/{path}?{urlencode(parameters)}")[1])
 
     def value(self, expression, at=None):
         """The value of an expression's one series, or None if it has none."""
@@ -57,7 +58,8 @@ def job(name, agent_url, seconds=1, **settings):
 
 
 @contextmanager
-def prometheus(*jobs, native=False):
+def prometheus(*jobs, native=False, config=None, storage="data"):
+    """`config` has the keys beside scrape_configs."""
     flags, settings = [], {}
     if _minor_version() >= 8:
         settings["scrape_native_histograms"] = native
@@ -65,13 +67,13 @@ def prometheus(*jobs, native=False):
         flags.append("--enable-feature=native-histograms")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        config = {"scrape_configs": [{**settings, **each} for each in jobs]}
+        config = {**(config or {}), "scrape_configs": [{**settings, **each} for each in jobs]}
         (folder / "prometheus.yml").write_text(json.dumps(config))
         with (folder / "log").open("w") as log:
             process = subprocess.Popen(
-                [program("prometheus"), "--config.file=prometheus.yml", "--storage.tsdb.path=data",
-                 "--web.listen-address=127.0.0.1:0", "--scrape.discovery-reload-interval=100ms",
-                 *flags],
+                [program("prometheus"), "--config.file=prometheus.yml",
+                 f"--storage.tsdb.path={storage}", "--web.listen-address=127.0.0.1:0",
+                 "--scrape.discovery-reload-interval=100ms", *flags],
                 cwd=folder, stderr=log,
             )  # fmt: skip
 
