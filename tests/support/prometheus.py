@@ -58,9 +58,9 @@ def job(name, agent_url, seconds=1, **settings):
 
 
 @contextmanager
-def prometheus(*jobs, native=False, config=None, storage="data"):
+def prometheus(*jobs, native=False, config=None, flags=()):
     """`config` has the keys beside scrape_configs."""
-    flags, settings = [], {}
+    flags, settings = list(flags), {}
     if _minor_version() >= 8:
         settings["scrape_native_histograms"] = native
     elif native:
@@ -71,9 +71,9 @@ def prometheus(*jobs, native=False, config=None, storage="data"):
         (folder / "prometheus.yml").write_text(json.dumps(config))
         with (folder / "log").open("w") as log:
             process = subprocess.Popen(
-                [program("prometheus"), "--config.file=prometheus.yml",
-                 f"--storage.tsdb.path={storage}", "--web.listen-address=127.0.0.1:0",
-                 "--scrape.discovery-reload-interval=100ms", *flags],
+                [program("prometheus"), "--config.file=prometheus.yml", "--storage.tsdb.path=data",
+                 "--web.listen-address=127.0.0.1:0", "--scrape.discovery-reload-interval=100ms",
+                 *flags],
                 cwd=folder, stderr=log,
             )  # fmt: skip
 
