@@ -20,6 +20,7 @@ from accelscope.client import Client, timer
 from accelscope.client.link import parse_address
 from tests.support.needs import ROOT
 from tests.support.statsd import listening
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def name(request):
 def settled(agent, client):
     """A scrape that has all that was sent to the Unix socket so far."""
     mark = float.fromhex(os.urandom(6).hex())
-    assert client.flush() or client.close()
+    wait_for(client.flush)
     client.gauge("mark").set(mark)
     client.flush()
     return agent.scrape_when(lambda scrape: scrape.get("mark") == mark)
@@ -119,6 +120,13 @@ def test_what_is_no_number_raises_in_the_caller_and_spoils_no_batch(client, misu
     with pytest.raises((TypeError, ValueError)):
         misuse(client)
     assert client.flush()
+
+
+def test_one_batch_may_be_larger_than_the_buffer(agent, client, name, monkeypatch):
+    monkeypatch.setattr("accelscope.client.sender._PATIENCE_SECONDS", 30)  # for a busy machine
+    monkeypatch.setattr("accelscope.client.instruments.CLOSE_SECONDS", 30)
+    client.histogram(name).observe_many(np.ones(2_000_000))
+    assert settled(agent, client).get(f"{name}_count") == 2_000_000
 
 
 def test_time_covers_the_whole_of_every_kind_of_callable(agent, client, name, monkeypatch):
@@ -207,6 +215,7 @@ def test_workers_and_their_parent_each_send_their_own_at_exit(agent, client, met
         from accelscope.client import Client
 
         histogram = Client().histogram("workers_{method}")
+        histogram.observe(0)  # at import, which is before a worker has started
 
         if __name__ == "__main__":
             histogram.observe(1000)

@@ -23,8 +23,9 @@ def _senders_of_their_own():
     known = set(sender._senders)
     yield
     for target in set(sender._senders) - known:
-        with sender._senders[target]._lock:
-            sender._senders[target].reset()
+        with (used := sender._senders[target])._lock:
+            used._collect()
+            used.outbox, used._held = Outbox(), set()
 
 
 @pytest.mark.parametrize("transport", ["udp", "unixgram"])
@@ -61,6 +62,19 @@ def test_with_the_agent_stopped_it_drops_samples_keeps_totals_and_reports_later(
     assert scrape.get("ingest_client_dropped_samples_total") == client.dropped
     assert scrape.get("t_count") == 1_500_000 - client.dropped
     assert scrape.get("c_total") == 300
+
+
+def test_a_counter_that_is_queued_again_and_again_while_held_keeps_its_total(socket_path):
+    client = Client(socket_path)
+    client.histogram("t").observe_many(np.ones(MAX_BYTES // 8))
+    client.flush()
+    counter, dropped = client.counter("c"), client.dropped
+    for _ in range(1100):
+        counter.inc()
+        client._sender.enqueue(counter)  # as a thread does that meets a collection
+        client.flush()
+    with client._sender._lock:
+        assert (sum(counter._values), client.dropped) == (1100, dropped)
 
 
 def test_distinct_labels_do_not_pile_up_in_the_application(socket_path):

@@ -10,11 +10,12 @@ from typing import Any, SupportsFloat
 
 from accelscope.client import wire
 from accelscope.client.link import Target
-from accelscope.client.outbox import Outbox
-from accelscope.client.sender import Sender, sender_for
+from accelscope.client.outbox import MAX_BYTES, Outbox
+from accelscope.client.sender import CLOSE_SECONDS, Sender, sender_for
 from accelscope.client.timer import Timer
 
 _FULL = 4096  # values
+_PIECE_BYTES = MAX_BYTES // 2
 
 
 def _pack(values: list[float]) -> bytes:
@@ -70,9 +71,13 @@ class Histogram(_Instrument):
 
     def observe_many(self, values: Iterable[SupportsFloat]) -> None:
         """Observe each number of an iterable, or of a buffer such as a NumPy array of any shape."""
-        self._batches.append(_as_float64(values))
-        self._notify()
-        self._sender.spill()
+        packed = _as_float64(values)
+        for start in range(0, len(packed), _PIECE_BYTES):
+            if start:  # or the outbox would overflow however fast the agent is
+                self._sender.flush(CLOSE_SECONDS, patient=False)
+            self._batches.append(packed[start : start + _PIECE_BYTES])
+            self._notify()
+            self._sender.spill()
 
     def time(self) -> Timer:
         """A context manager and a decorator, async or not, that observes the seconds taken."""

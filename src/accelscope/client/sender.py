@@ -47,7 +47,7 @@ class Sender:
         self._disconnect()
         self.outbox = Outbox()
         self._waiting: deque[Buffered] = deque()
-        self._held: deque[Buffered] = deque()
+        self._held: set[Buffered] = set()
         self._lock = threading.Lock()
         self._thread_runs = threading.Lock()
         self._stalled = False
@@ -67,9 +67,9 @@ class Sender:
 
     def hold(self, instrument: Buffered) -> bool:
         """Ask the instrument again at each collection, unless too many are held already."""
-        if len(self._held) >= _MAX_WAITING:
+        if len(self._held) >= _MAX_WAITING and instrument not in self._held:
             return False
-        self._held.append(instrument)
+        self._held.add(instrument)
         return True
 
     def spill(self) -> None:
@@ -130,9 +130,11 @@ class Sender:
         return self._has_work and self._thread_runs.acquire(blocking=False)
 
     def _collect(self) -> None:
-        for queue in (self._held, self._waiting):
-            for _ in range(len(queue)):
-                queue.popleft()._move_to(self.outbox)
+        held, self._held = self._held, set()
+        for instrument in held:
+            instrument._move_to(self.outbox)
+        for _ in range(len(self._waiting)):
+            self._waiting.popleft()._move_to(self.outbox)
 
     def _send_one(self) -> bool:
         if self._link is None:
@@ -161,7 +163,7 @@ class Sender:
 
 # One for each agent, so that a Client made for each request costs no thread and no socket.
 _senders: dict[Target, Sender] = {}
-_hooked_pids: list[int] = []
+_hooks: list[Any] = []
 
 
 def sender_for(target: Target) -> Sender:
@@ -174,11 +176,16 @@ def sender_for(target: Target) -> Sender:
 
 
 def _see_to_exit() -> None:
-    """A multiprocessing worker ends without atexit, and has dropped its parent's finalizers."""
+    """A multiprocessing worker ends without atexit, and drops all finalizers as it starts."""
     util = sys.modules.get("multiprocessing.util")
-    if util is not None and os.getpid() not in _hooked_pids:
-        _hooked_pids.append(os.getpid())
-        util.Finalize(None, _close_all, exitpriority=-100)
+    if util is not None and not _hooks:
+        _hooks.append(util)
+        _add_finalizer(util)
+        util.register_after_fork(util, _add_finalizer)
+
+
+def _add_finalizer(util: Any) -> None:
+    util.Finalize(None, _close_all, exitpriority=-100)
 
 
 def _reset_all() -> None:
