@@ -129,6 +129,11 @@ def test_a_bad_line_costs_only_itself(ingest, line, reason):
     ingest.assert_scrapes_are_sound(strict=True)
 
 
+def test_values_that_would_overflow_the_sum_cost_only_themselves(ingest):
+    assert ingest.send("t:1e308:1e308:2|h").series() == {"t_count": 1, "t_sum": 2}
+    assert ingest.rejected() == {"not_finite": 2}
+
+
 def test_an_example_of_each_reason_is_logged_once_a_minute_as_text(ingest, caplog):
     with caplog.at_level(logging.WARNING):
         ingest.send(*["bad\x1b[2J" + "x" * 500] * 50, "a:1|s")

@@ -17,6 +17,7 @@ _MAX_WAITING = 1 << 17  # samples
 # Rows are padded to the longest, so these two bound the memory of one call.
 _MAX_PADDED_ROW = 1024
 _MAX_ROWS = 128
+_MAX_SUM = 1e200  # of one batch: a sum that has overflowed stays infinite for good
 
 
 class _Series:
@@ -92,8 +93,11 @@ class Accumulator(Generic[Key]):
             for padded, row in zip(samples, rows, strict=True):
                 padded[: len(row.values)] = row.values
         result = resized(self._layout.kernel, len(rows)).execute(samples, lengths)
-        with_outliers = set(self._layout.rows_with_outliers(result.counts))
         sums, dropped = result.sums.tolist(), result.dropped.tolist()
+        if not all(abs(total) < _MAX_SUM for total in sums):
+            self._bin([row._replace(values=_without_huge(row.values)) for row in rows])
+            return
+        with_outliers = set(self._layout.rows_with_outliers(result.counts))
         for i, (key, weight, values) in enumerate(rows):
             series = self._series[key]
             series.counts += result.counts[i] if weight == 1 else result.counts[i] * weight
@@ -102,6 +106,10 @@ class Accumulator(Generic[Key]):
                 self._dropped[key] += dropped[i]
             if i in with_outliers and series.outliers is not None:
                 series.outliers.add(self._layout.outliers(values), weight)
+
+
+def _without_huge(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.where(np.abs(values) < _MAX_SUM / len(values) / 2, values, np.nan)
 
 
 def _batches(rows: list[_Row[Key]]) -> Iterator[list[_Row[Key]]]:

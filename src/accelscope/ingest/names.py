@@ -35,6 +35,12 @@ def _cleaned(sent: str) -> str:
     return f"_{name}" if name[:1].isdigit() else name
 
 
+def cleaned_pattern(pattern: str) -> str:
+    """A shell pattern for names as they are sent, made to match them as they are exported."""
+    cleaned = re.sub(r"(\[[^\]]*\])|[^a-zA-Z0-9_*?]", lambda found: found[1] or "_", pattern)
+    return f"_{cleaned}" if cleaned[:1].isdigit() else cleaned
+
+
 def metric_stem(sent: str, kind: MetricType, is_timer: bool) -> str:
     """The family's name as OpenMetrics has it: a counter's is without `_total`."""
     if len(sent) > MAX_NAME:
@@ -60,7 +66,7 @@ def labels_of(tags: Iterable[tuple[str, str]], drops: Callable[[str], object] | 
     labels: dict[str, str] = {}
     for sent, value in tags:
         name = _cleaned(sent)
-        if not value or (drops and (drops(name) or drops(sent))):
+        if not value or (drops and drops(name)):
             continue
         if name == "le" or name.startswith("__") or not name.strip("_"):
             raise RefusedError("bad_label", f"a label cannot be called {name[:50]!r}")

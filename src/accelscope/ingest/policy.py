@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from accelscope.config.rules import Rule
 from accelscope.config.schema import Buckets
+from accelscope.ingest.names import cleaned_pattern
 
 
 class Policy(NamedTuple):
@@ -35,5 +36,5 @@ class Policies:
             settings.get(name, getattr(self._buckets, name)) for name in Buckets.__struct_fields__
         )
         dropped = [each for rule in rules for each in dict(rule.settings).get("drop_labels", ())]
-        drops = _matcher(dropped) if dropped else None
+        drops = _matcher(map(cleaned_pattern, dropped)) if dropped else None
         return Policy(Buckets(*own), drops, settings.get("gauge_deltas"))
