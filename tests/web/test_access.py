@@ -1,7 +1,9 @@
 """TLS and passwords on the real daemon."""
 
+import asyncio
 import base64
 import http.client
+import select
 import signal
 import socket
 import ssl
@@ -12,6 +14,7 @@ import bcrypt
 import trustme
 import yaml
 
+from accelscope.web.passwords import Passwords
 from tests.support.commands import running
 from tests.support.scrape import Scrape
 from tests.support.waiting import wait_for
@@ -114,9 +117,28 @@ def test_a_burst_of_wrong_passwords_holds_up_not_even_a_first_scrape(tmp_path):
             connect(stack, agent, request.format(basic("prom", n)).encode()) for n in range(200)
         ]
         assert status(agent, authorization=basic("prom", "right")) == 200
-        answers = [connection.recv(12)[-3:] for connection in burst]
-    assert set(answers) == {b"401", b"429"}
-    assert answers.count(b"401") < 50, "most were turned away without being hashed"
+        answered, _, _ = select.select(burst, [], [], 0)
+    assert len(answered) < 100, "the scrape waited for the burst"
+
+
+def test_a_steady_stream_of_wrong_passwords_does_not_starve_a_right_one():
+    users, passwords = {b"prom": hashed("right").encode()}, Passwords()
+
+    async def guess_for_ever():
+        while True:
+            assert not await passwords.check(users, b"prom", b"wrong", "a")
+
+    async def main():
+        guessers = [asyncio.create_task(guess_for_ever()) for _ in range(12)]
+        async with asyncio.timeout(30):
+            for address in "aab":
+                assert await passwords.check(users, b"prom", b"right", address)
+        for guesser in guessers:
+            guesser.cancel()
+        await asyncio.wait(guessers)
+
+    asyncio.run(main())
+    assert (passwords._waiting, len(passwords._right)) == ({}, 2)
 
 
 def test_tls_serves_scrapes_past_idle_and_broken_handshakes(tmp_path):

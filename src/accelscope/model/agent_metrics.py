@@ -44,7 +44,7 @@ DRIVER_STUCK = gauge(
 )
 REQUESTS_REFUSED = counter(
     "web_requests_refused_total",
-    "Requests refused by the web config. reason is certificate, password or too_many.",
+    "Requests refused by the web config. reason is certificate or password.",
     "reason",
 )
 WEB_CONFIG_RELOADED = gauge(

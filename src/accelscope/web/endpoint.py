@@ -59,7 +59,7 @@ class Endpoint:
 
     def _all_families(self) -> Iterator[Family]:
         if self._gate.policy.path is not None:
-            for reason in ("certificate", "password", "too_many"):
+            for reason in ("certificate", "password"):
                 self._count_refusal(reason, 0)
             is_current = float(self._gate.problem is None)
             yield Family(agent_metrics.WEB_CONFIG_RELOADED, (((), is_current),))

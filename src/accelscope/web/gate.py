@@ -103,13 +103,8 @@ class Gate:
     async def _check_password(self, request: web.BaseRequest, access: Access) -> None:
         if not access.users:
             return
-        verdict: bool | None = False
-        if credentials := _credentials(request.headers.get(hdrs.AUTHORIZATION, "")):
-            verdict = await self._passwords.check(access.users, *credentials, request.remote)
-        if verdict is None:
-            self._on_refusal("too_many")
-            raise web.HTTPTooManyRequests(headers={"Retry-After": "1"})
-        if not verdict:
+        given = _credentials(request.headers.get(hdrs.AUTHORIZATION, ""))
+        if not (given and await self._passwords.check(access.users, *given, request.remote)):
             self._on_refusal("password")
             raise web.HTTPUnauthorized(headers={"WWW-Authenticate": 'Basic realm="accelscope"'})
 

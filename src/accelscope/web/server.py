@@ -55,7 +55,13 @@ class CappedServer(web.Server):
     def __init__(self, gate: Gate, settings: Web, on_drop: Callable[[str], None]) -> None:
         # aiohttp logs a traceback for each malformed request, which anyone could fill the log with.
         quiet = logging.Logger(__name__, logging.CRITICAL)
-        super().__init__(self._handle, access_log=None, logger=quiet, auto_decompress=False)
+        super().__init__(
+            self._handle,
+            access_log=None,
+            logger=quiet,
+            auto_decompress=False,
+            handler_cancellation=True,
+        )
         self.gate = gate
         self.settings = settings
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
