@@ -36,6 +36,7 @@ def test_a_port_in_use_is_one_line():
         (["--demo", "--replay=x.csv"], "choose one"),
         (["--replay=no-such.csv"], "No such file"),
         (["--web.listen-address="], "nothing would be served"),
+        (["--demo.kind=tpu"], "goes with --demo"),
         (["--path.sysfs=/no/such"], "not a directory"),
     ],
 )

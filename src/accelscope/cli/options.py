@@ -105,7 +105,10 @@ def load_config(given: Mapping[str, Any], defaults: Mapping[str, Any] | None = N
         if given.get(flag.parameter) is not None
     )
     file = from_source(given["config_file"])
-    return load(from_source(defaults), file, from_environment(os.environ), flags)
+    config = load(from_source(defaults), file, from_environment(os.environ), flags)
+    if given.get("demo_kind") and not config.demo:
+        raise ConfigError("--demo.kind goes with --demo")
+    return config
 
 
 def use_paths(paths: Paths) -> None:

@@ -139,6 +139,7 @@ TPU_GARBAGE = Reason(
 )
 TPU_LACKS_METRIC = Reason("unsupported", "not given by this libtpu", "Upgrade libtpu.")
 TPU_NOT_CUMULATIVE = Reason("unsupported", "libtpu's distribution is not cumulative")
+TPU_TOO_MANY = Reason("limit", "libtpu's distribution has too many series")
 TPU_UNMATCHED = Reason(
     "unmatched",
     "the workload's devices cannot be matched to chips",

@@ -73,11 +73,11 @@ def test_many_buckets_are_merged_without_moving_a_sample():
             )
         ],
         [distribution([1]), distribution([1], buckets={"explicit_buckets": {"bounds": [1]}})],
-        [distribution([1], buffer_size=str(n)) for n in range(17)],
+        [distribution([1], buffer_size=str(n)) for n in range(33)],
     ],
 )
 def test_nonsense_is_refused(entries):
-    with pytest.raises(NoReplyError, match="garbled"):
+    with pytest.raises(NoReplyError, match=r"garbled|too many"):
         series(*entries)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -74,7 +75,7 @@ def test_real_replies_are_exported_through_a_hang_a_restart_and_garbage(tmp_path
         assert scrape.get("device_memory_total_bytes", kind="tpu") == 33_550_237_184
         assert scrape.get("device_memory_used_bytes", uuid="pci-0000:01:00") == 135_183_872
         assert scrape.all("device_power_watts") + scrape.all("device_temperature_celsius") == []
-        assert scrape.get("tpu_chip_peak_flops") == 918e12
+        assert scrape.get("tpu_chip_peak_flops_per_second") == 918e12
         assert [sample.labels["source"] for sample in scrape.all("source_up")] == ["tpu", "host"]
         assert agent.snapshot()["tpu_topology"] == {
             "num_chips": 1, "chips_per_host": 1, "num_hosts": 1, "interconnect_bandwidth": 800
@@ -161,6 +162,38 @@ def test_a_workload_on_some_chips_is_not_guessed_at(tmp_path, monkeypatch):
         monkeypatch.setenv("TPU_VISIBLE_CHIPS", "1")
         found = [each.state.gpu_utilization for each in snapshot(sysfs, runtime).devices]
         assert found == [None, 50, None, None]
+
+
+def test_half_of_a_7x_host_is_not_taken_for_all_of_it(tmp_path, monkeypatch):
+    sysfs = make_sysfs(tmp_path, "7x", 4)
+
+    def duties(**settings):
+        return [each.state.gpu_utilization for each in snapshot(sysfs, runtime, **settings).devices]
+
+    with FakeRuntime({DUTY: gauges(dict(enumerate([90.0, 80.0, 70.0, 60.0])))}) as runtime:
+        assert (duties(), duties(**{"devices.exclude": [0, 1]})) == ([None] * 4, [None] * 2)
+        monkeypatch.setenv("TPU_VISIBLE_CHIPS", "2,3")
+        assert duties() == [None, None, 85, 65]
+
+
+def test_a_port_that_is_open_is_never_idle(tmp_path):
+    sysfs = make_sysfs(tmp_path, "v4", 1)
+    with socket.create_server(("127.0.0.1", 0)) as frozen, device_plugin(b"") as not_grpc:
+        addresses = f"127.0.0.1:{frozen.getsockname()[1]}", *not_grpc.values()
+        found = [
+            package.snapshot({"path.sysfs": sysfs, "tpu.runtime_address": a}) for a in addresses
+        ]
+    assert [each.devices[0].status for each in found] == ["hung", "unavailable"]
+
+
+def test_a_runtime_with_no_duty_cycle_stays_up_between_intervals(tmp_path):
+    sysfs = f"--path.sysfs={make_sysfs(tmp_path, 'v4', 1)}"
+    with (
+        FakeRuntime({TOTAL: gauges({0: 9})}) as runtime,
+        running(sysfs, runtime.flag, "--interval=30s") as agent,
+    ):
+        agent.scrape_when(lambda s: (s.get("poll_duration_seconds_count", source="tpu") or 0) >= 3)
+        assert "unavailable" not in agent.log
 
 
 def test_an_impossible_value_of_one_device_costs_only_its_chip(tmp_path):

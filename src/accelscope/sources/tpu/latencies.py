@@ -13,7 +13,7 @@ from accelscope.sources.tpu import metrics
 from accelscope.sources.tpu.replies import NoReplyError
 
 MAX_EDGES = 32
-MAX_SERIES = 16  # of one distribution
+MAX_SERIES = 32  # of one distribution
 
 _MAX_SOURCE_BUCKETS = 4096
 _MAX_LABEL = 40
@@ -88,7 +88,7 @@ def _merged(latency: Latency, entries: Sequence[Any]) -> dict[Labels, Distributi
             value = Distribution(value.edges, counts, other.sum + value.sum)
         series[labels] = value
         if len(series) > MAX_SERIES:
-            raise NoReplyError(reasons.TPU_GARBAGE, f"more than {MAX_SERIES} series")
+            raise NoReplyError(reasons.TPU_TOO_MANY, f"more than {MAX_SERIES}")
     return series
 
 

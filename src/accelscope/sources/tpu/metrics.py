@@ -14,7 +14,9 @@ INFO = gauge(
 SLICE_CHIPS = gauge("tpu_slice_chips", "Chips in the slice.", "slice")
 SLICE_HOSTS = gauge("tpu_slice_hosts", "Hosts in the slice, each of which exports this.", "slice")
 HOST_CHIPS = gauge("tpu_host_chips", "Chips that each host of the slice has.")
-PEAK_FLOPS = gauge("tpu_chip_peak_flops", "One chip's nominal bfloat16 operations a second.")
+PEAK_FLOPS = gauge(
+    "tpu_chip_peak_flops_per_second", "One chip's nominal bfloat16 operations a second."
+)
 PEAK_MEMORY = gauge("tpu_chip_peak_memory_bytes_per_second", "One chip's nominal HBM bandwidth.")
 PEAK_INTERCONNECT = gauge(
     "tpu_chip_peak_interconnect_bytes_per_second",

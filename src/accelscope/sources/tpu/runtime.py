@@ -15,16 +15,15 @@ from accelscope.sources.tpu.replies import NoReplyError
 
 DEADLINE_SECONDS = 2.0
 
+_PROBE_SECONDS = 0.5
 _METHOD = "/tpu.monitoring.runtime.RuntimeMetricService/GetRuntimeMetric"
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),
     ("grpc.service_config_disable_resolution", 1),
     ("grpc.max_receive_message_length", 1 << 20),
-    ("grpc.max_reconnect_backoff_ms", 1000),  # by default a new workload could wait two minutes
     ("grpc.use_local_subchannel_pool", 1),
 )
 _REASONS = {
-    grpc.StatusCode.UNAVAILABLE: reasons.TPU_IDLE,
     grpc.StatusCode.DEADLINE_EXCEEDED: reasons.TPU_NO_ANSWER,
     grpc.StatusCode.NOT_FOUND: reasons.TPU_LACKS_METRIC,
     grpc.StatusCode.INVALID_ARGUMENT: reasons.TPU_LACKS_METRIC,
@@ -36,14 +35,19 @@ class GrpcRuntime:
     """Not grpc.aio, whose one poller for the process would be shared with the user's own loop."""
 
     def __init__(self, address: Address) -> None:
-        self._target = str(address._replace(host=address.host or "127.0.0.1"))
+        self._address = address._replace(host=address.host or "127.0.0.1")
+        self._is_broken = False
+        self._in_flight = 0
         self._channel: grpc.Channel | None = None
         self._request = message_class("tpu.monitoring.runtime.MetricRequest")
         self._response = message_class("tpu.monitoring.runtime.MetricResponse")
 
     async def ask(self, name: str) -> Sequence[Any]:
+        # A channel that has failed to connect says UNAVAILABLE at once, whatever is there by now.
+        if self._is_broken and not self._in_flight:
+            self.close()
         if self._channel is None:
-            self._channel = grpc.insecure_channel(self._target, _OPTIONS)
+            self._channel = grpc.insecure_channel(str(self._address), _OPTIONS)
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
         def wake(_: object) -> None:
@@ -53,8 +57,16 @@ class GrpcRuntime:
         method: Any = self._channel.unary_unary(_METHOD)
         call = method.future(self._request(metric_name=name).SerializeToString(), DEADLINE_SECONDS)
         call.add_done_callback(wake)
-        await ended.wait()
-        if (code := call.code()) != grpc.StatusCode.OK:
+        self._in_flight += 1
+        try:
+            await ended.wait()
+        finally:
+            self._in_flight -= 1
+        code = call.code()
+        self._is_broken |= code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+        if code == grpc.StatusCode.UNAVAILABLE and await self._nothing_listens(call.details()):
+            raise NoReplyError(reasons.TPU_IDLE)
+        if code != grpc.StatusCode.OK:
             raise NoReplyError(_REASONS.get(code, reasons.TPU_GARBAGE))
         try:
             metric = self._response.FromString(call.result()).metric
@@ -65,6 +77,17 @@ class GrpcRuntime:
         return tuple(metric.metrics)
 
     def close(self) -> None:
-        channel, self._channel = self._channel, None
+        channel, self._channel, self._is_broken = self._channel, None, False
         if channel is not None:
             channel.close()
+
+    async def _nothing_listens(self, details: str | None) -> bool:
+        if "refused" in (details or "").lower():
+            return True
+        try:  # a workload that has just ended breaks the connection instead
+            async with asyncio.timeout(_PROBE_SECONDS):
+                _, writer = await asyncio.open_connection(*self._address)
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError)
+        writer.close()
+        return False

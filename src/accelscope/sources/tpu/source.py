@@ -44,6 +44,8 @@ SIGNALS = {
     "memory_total_bytes": "tpu.runtime.hbm.memory.total.bytes",
     "bandwidth_utilization": "tpu.runtime.hbm.utilization.percent",
 }
+_DUTY_BY_CHIP = ("v2", "v3")  # the others give a duty cycle for each device
+_OF_THE_SERVICE = (reasons.TPU_IDLE, reasons.TPU_NO_ANSWER)
 _NO_SENSOR = dict.fromkeys(("temperature", "power_consumption"), reasons.TPU_NO_SENSOR.text)
 
 Reply = dict[int, float] | NoReplyError
@@ -77,6 +79,7 @@ class TpuSource:
         )
         generation = chips[0].generation if chips else self._layout.generation
         self._devices_each = generation.devices if generation else 1
+        self._devices_a_duty = 2 if generation and generation.name in _DUTY_BY_CHIP else 1
         self._model = f"TPU {generation.name}" if generation else "TPU"
         self._identities = [self._identity(n, chip.address) for n, chip in enumerate(chips)]
         self._has_sysfs = bool(chips)
@@ -113,6 +116,8 @@ class TpuSource:
             replies = {"gpu_utilization": await self._ask("gpu_utilization")}
         errors = [each for each in replies.values() if isinstance(each, NoReplyError)]
         failure = errors[0] if len(errors) == len(replies) else None
+        if len(replies) == 1 and failure is not None and failure.reason not in _OF_THE_SERVICE:
+            failure = None  # the other metrics, which were not asked for, may be well
         self._works = failure is None
         is_idle = failure is not None and failure.reason is reasons.TPU_IDLE
         self._learn_chips(replies.get("memory_total_bytes"))
@@ -142,14 +147,13 @@ class TpuSource:
 
     def _share_out(self, replies: Mapping[str, Reply]) -> list[_Found]:
         found = [_Found() for _ in self._identities]
-        held = self._held_chips(replies)
         for signal in (*SIGNALS, "tensor_core_utilization"):
             for each in found:
                 each.missing[signal] = reasons.TPU_IDLE.text
             reply = replies.get(signal)
             try:
                 if isinstance(reply, dict):
-                    self._fill([found[index] for index in held], signal, reply)
+                    self._fill([found[n] for n in self._held_chips(replies)], signal, reply)
                 elif signal in ("bandwidth_utilization", "tensor_core_utilization"):
                     self._fill(found, signal, self._plugin.by_device(signal))
                 elif reply is not None:
@@ -162,13 +166,20 @@ class TpuSource:
 
     def _held_chips(self, replies: Mapping[str, Reply]) -> list[int]:
         """The chips that the runtime has: all, unless it has fewer and the user says which."""
-        every = [identity.index for identity in self._identities]
-        duty = replies["gpu_utilization"]
-        if isinstance(duty, dict) and len(duty) in (len(every), len(every) * self._devices_each):
-            return every
-        if self._visible:
-            return [index for index in every if index in self._visible]
-        return [it.index for it in self._identities if self._selection.allows(it.index, it.uuid)]
+        devices = next(
+            len(reply) * (1 if signal.endswith("_bytes") else self._devices_a_duty)
+            for signal, reply in replies.items()
+            if isinstance(reply, dict)
+        )
+        every, included = self._identities, DeviceSelection(self._selection.include)
+        for held in (
+            [it.index for it in every],
+            [it.index for it in every if it.index in self._visible],
+            [it.index for it in every if included.allows(it.index, it.uuid)],
+        ):
+            if len(held) * self._devices_each == devices:
+                return held
+        raise NoReplyError(reasons.TPU_UNMATCHED, f"{devices} devices for {len(every)} chips")
 
     def _fill(self, chips: list[_Found], signal: str, values: Mapping[int, float]) -> None:
         if not chips:
