@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from accelscope.config.load import from_source, load
+from accelscope import ConfigError
+from accelscope.config.load import check_reloadable, from_source, load
 from tests.fake_nvml import H100
 from tests.ingest.harness import Harness
 from tests.support.commands import running
@@ -48,6 +49,35 @@ def test_a_reload_keeps_what_it_does_not_change(fake_nvml, tmp_path):
     assert (last.get("device_up"), last.get("driver_restarts_total")) == (1, 0)
 
 
+def test_a_reload_remembers_a_lost_gpu_and_a_quarantined_one(fake_nvml, tmp_path):
+    _, crashing, lost = (fake_nvml.add(H100) for _ in range(3))
+    (path := tmp_path / "config.yaml").write_text("nvml.rescan_interval: 1s")
+    with running(f"--config.file={path}", env=fake_nvml.env) as agent:
+
+        def wait_until(*statuses):
+            wait_for(
+                lambda: [each["status"] for each in agent.snapshot()["devices"]] == [*statuses]
+            )
+
+        wait_until("ok", "ok", "ok")
+        crashing.crash("nvmlDeviceGetMemoryInfo_v2")
+        wait_until("ok", "quarantined", "ok")
+        lost.unplug()
+        wait_until("ok", "quarantined", "lost")
+        before = agent.scrape()
+        reload(agent, path, "nvml.rescan_interval: 1s\ninterval: 2s")
+        agent.scrape_when(lambda scrape: count(scrape) > count(before) + 100)
+        lost.plug_in()
+        wait_until("ok", "quarantined", "ok")
+        assert agent.scrape().get("driver_restarts_total") == before.get("driver_restarts_total")
+
+
+def test_a_replay_is_not_played_again_for_other_devices():
+    before, after = (load(from_source({"replay.file": "a", "devices.include": n})) for n in (0, 1))
+    with pytest.raises(ConfigError, match="takes a restart"):
+        check_reloadable(before, after)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -69,9 +99,9 @@ def test_a_bad_file_changes_nothing_and_sets_a_metric(tmp_path, text, cause):
 
 
 def test_new_rules_cost_only_the_series_that_they_change():
-    lines = "kept:1|h", "rebinned:1|h", "c:1|c|#id:1", "c:1|c"
+    lines = "kept:1|h", "rebinned:1|h", "c:1|c|#user.id:1", "c:1|c"
     ingest = Harness().send(*lines)
-    rules = [{"match": "rebinned", "edges": [5]}, {"match": "*", "drop_labels": ["id"]}]
+    rules = [{"match": "rebinned", "edges": [5]}, {"match": "*", "drop_labels": ["user.i[d-e]"]}]
     config = load(from_source({"statsd.rules": rules}))
     ingest.registry.reconfigure(config.statsd, config.histograms.application)
     scrape = ingest.send(*lines).scrape()

@@ -88,6 +88,8 @@ def check_reloadable(running: Config, new: Config) -> None:
     for key in settings():
         if key.startswith(_READ_ONCE) and attrgetter(key)(running) != attrgetter(key)(new):
             raise ConfigError(f"a change of {key} takes a restart")
+    if new.replay.file and new.devices != running.devices:  # the log would be counted twice
+        raise ConfigError("a change of devices takes a restart during a replay")
 
 
 def _with(section: Any, path: list[str], value: Any) -> Any:

@@ -16,6 +16,7 @@ RELEASE_SECONDS = 8.0  # without persistence mode, the last client's exit shuts 
 
 class Custody:
     def __init__(self) -> None:
+        self.resumes = 0
         self._paused = False
         self._changed = asyncio.Event()  # set once, and then replaced
         self._timer: asyncio.TimerHandle | None = None
@@ -61,6 +62,7 @@ class Custody:
     def resume(self) -> None:
         """Attach to the driver afresh, also if there was no pause."""
         log.info("Resumed")
+        self.resumes += 1
         self._cancel_timer()
         self._change(paused=False)
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from accelscope.config.schema import Config, Tpu
 from accelscope.model.selection import DeviceSelection
@@ -26,7 +27,7 @@ def source_settings(config: Config) -> dict[str, object]:
     if config.demo:
         wanted["demo"] = config.interval, config.devices
     elif config.replay.file:
-        wanted["replay"] = config.devices
+        wanted["replay"] = config.replay
     else:
         chips = _tpu_chips(config.path.sysfs) if config.tpu.enabled else []
         if chips or (config.tpu.enabled and (config.tpu != Tpu() or _TPU_VARIABLE in os.environ)):
@@ -41,9 +42,12 @@ def source_settings(config: Config) -> dict[str, object]:
 
 
 def make_source(
-    name: str, config: Config, send: Callable[[bytes], None], custody: Custody
+    name: str, config: Config, send: Callable[[bytes], None], custody: Custody, previous: Any
 ) -> Source:
-    """`send` takes the StatsD lines of the demo's workloads."""
+    """`send` takes the StatsD lines of the demo's workloads.
+
+    `previous` is the source of this name that a reload replaces, or None.
+    """
     selection = DeviceSelection(config.devices.include, config.devices.exclude)
     if name == "demo" and config.demo_kind == "tpu":
         from accelscope.sources.tpu import demo
@@ -64,11 +68,11 @@ def make_source(
     if name == "nvml":
         from accelscope.sources.nvml.source import NvmlSource
 
-        return NvmlSource(config, selection, custody)
+        return NvmlSource(config, selection, custody, previous)
     if name == "xla":
         from accelscope.xla.watcher import Watcher
 
-        return Watcher(config.xla)
+        return Watcher(config.xla, previous)
     from accelscope.sources.host.source import HostSource
 
     return HostSource(config)

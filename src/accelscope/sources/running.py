@@ -28,7 +28,10 @@ class RunningSources:
         """The sources that are new or changed. Raises ConfigError, with nothing stopped."""
         wanted = source_settings(config)
         changed = (name for name in wanted if wanted[name] != self._settings.get(name))
-        return [make_source(name, config, self._send, self.custody) for name in changed]
+        return [
+            make_source(name, config, self._send, self.custody, self.by_name.get(name))
+            for name in changed
+        ]
 
     async def switch(self, config: Config, prepared: list[Source]) -> list[str]:
         """Run them in place of the old ones. Gives the names of those that no longer run."""

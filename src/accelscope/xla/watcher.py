@@ -27,7 +27,7 @@ _SETTLE_SECONDS = 5.0
 class Watcher:
     name = "xla"
 
-    def __init__(self, settings: Xla) -> None:
+    def __init__(self, settings: Xla, previous: "Watcher | None" = None) -> None:
         assert settings.watch is not None
         self._settings = settings
         self._root = Path(settings.watch)
@@ -37,6 +37,8 @@ class Watcher:
         self._failure: str | None = None
         self.summary: Summary | None = None
         self.families: tuple[Family, ...] = ()
+        if previous is not None and previous._root == self._root:  # until it is read again
+            self.summary, self.families = previous.summary, previous.families
 
     async def run(self, sink: Sink) -> None:
         for result in ("ok", *get_args(Reason)):

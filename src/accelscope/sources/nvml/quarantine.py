@@ -16,6 +16,13 @@ class Quarantine:
         self.indexes: set[int] = set()
         self._watch_until = 0.0
         self._in_driver: list[int] = []
+        self._resumes = 0
+
+    def forget_before(self, resumes: int) -> None:
+        """Call as a supervisor starts. A `resume` since the last gives each GPU a new chance."""
+        self._in_driver = []
+        if resumes != self._resumes:
+            self.indexes, self._watch_until, self._resumes = set(), 0.0, resumes
 
     def take_turns_seconds(self, now: float) -> float:
         return max(0.0, self._watch_until - now)

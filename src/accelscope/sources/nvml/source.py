@@ -4,11 +4,12 @@ from contextlib import closing
 
 from accelscope.config.schema import Config
 from accelscope.model import agent_metrics, reasons
-from accelscope.model.readings import Sink
+from accelscope.model.readings import Identity, Sink
 from accelscope.model.selection import DeviceSelection
 from accelscope.sources.base import first_of, next_tick
 from accelscope.sources.custody import Custody
 from accelscope.sources.nvml.messages import Orders
+from accelscope.sources.nvml.quarantine import Quarantine
 from accelscope.sources.nvml.roster import NAME, Roster
 from accelscope.sources.nvml.supervisor import Supervisor
 
@@ -16,7 +17,16 @@ from accelscope.sources.nvml.supervisor import Supervisor
 class NvmlSource:
     name = NAME
 
-    def __init__(self, config: Config, selection: DeviceSelection, custody: Custody) -> None:
+    def __init__(
+        self,
+        config: Config,
+        selection: DeviceSelection,
+        custody: Custody,
+        previous: "NvmlSource | None",
+    ) -> None:
+        """What `previous` has learned of the GPUs outlasts the reload that replaces it."""
+        self._identities: dict[str, Identity] = previous._identities if previous else {}
+        self._quarantine: Quarantine = previous._quarantine if previous else Quarantine()
         self._config = config
         self._custody = custody
         self._orders = Orders(
@@ -31,6 +41,10 @@ class NvmlSource:
     async def run(self, sink: Sink) -> None:
         sink.increase(agent_metrics.DRIVER_RESTARTS, (), 0)
         with closing(Roster(sink, self._config.path.kmsg, self._custody)) as roster:
+            for identity in self._identities.values():
+                if self._orders.selection.allows(identity.index, identity.uuid):
+                    roster.add(identity)
+            self._identities = roster.identities
             supervised = self._custody.except_in_pauses(
                 lambda: self._supervise(roster),
                 lambda: roster.all_down("paused", reasons.PAUSED.text),
@@ -38,9 +52,11 @@ class NvmlSource:
             await first_of(supervised, self._keep_up(roster))
 
     async def _supervise(self, roster: Roster) -> None:
+        self._quarantine.forget_before(self._custody.resumes)
         if roster.identities:
             roster.all_down("unavailable", reasons.STARTING.text)
-        await Supervisor(self._orders, self._config.nvml, roster, self._custody).run()
+        settings = self._config.nvml
+        await Supervisor(self._orders, settings, roster, self._custody, self._quarantine).run()
 
     async def _keep_up(self, roster: Roster) -> None:
         while True:

@@ -44,12 +44,19 @@ class Backoff:
 
 
 class Supervisor:
-    def __init__(self, orders: Orders, settings: Nvml, roster: Roster, custody: Custody) -> None:
+    def __init__(
+        self,
+        orders: Orders,
+        settings: Nvml,
+        roster: Roster,
+        custody: Custody,
+        quarantine: Quarantine,
+    ) -> None:
         self._orders = orders
         self._settings = settings
         self._roster = roster
         self._custody = custody
-        self._quarantine = Quarantine()
+        self._quarantine = quarantine
         self._naps = Naps(orders.sysfs, settings.sleep_after) if orders.let_sleep else None
         self._retry = Backoff(1, 60)
         self._hang_patience = Backoff(settings.hang_timeout, 3600)  # it may only be slow to start
