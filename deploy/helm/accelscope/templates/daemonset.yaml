@@ -1,0 +1,115 @@
+{{- if and .Values.webConfig.tls (not .Values.webConfig.secretName) }}
+{{- fail "webConfig.tls needs webConfig.secretName" }}
+{{- end }}
+{{- $privileged := .Values.kernelLog.enabled }}
+{{- $root := or $privileged .Values.rapl.enabled }}
+{{- $repository := required "set image.repository to where you pushed the image" .Values.image.repository }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "accelscope.metadata" (list . "" dict) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "accelscope.selector" . | nindent 6 }}
+  {{- with .Values.updateStrategy }}
+  updateStrategy:
+    {{- ternary (pick . "type") . (eq .type "OnDelete") | toYaml | nindent 4 }}
+  {{- end }}
+  template:
+    metadata:
+      labels:
+        {{- include "accelscope.labels" (list . .Values.podLabels) | nindent 8 }}
+      annotations:
+        {{- $checksum := dict "checksum/config" (toYaml .Values.config | sha256sum) }}
+        {{- merge $checksum (.Values.podAnnotations | default dict) | toYaml | nindent 8 }}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      {{- range $key := list "affinity" "hostNetwork" "imagePullSecrets" "nodeSelector" "priorityClassName" "runtimeClassName" "tolerations" }}
+      {{- with get $.Values $key }}
+      {{- dict $key . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      securityContext:
+        runAsNonRoot: {{ not $root }}
+        runAsUser: {{ ternary 0 10090 $root }}
+        runAsGroup: 10090
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: accelscope
+          image: {{ printf "%s:%s" $repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - run
+            - --web.listen-address=:{{ .Values.port }}
+            {{- if .Values.webConfig.secretName }}
+            - --web.config.file=/etc/accelscope-web/web.yml
+            {{- end }}
+            {{- if .Values.statsd.enabled }}
+            - --statsd.listen-udp=:{{ .Values.statsd.port }}
+            {{- end }}
+          # Variables, not flags, so that commands under `kubectl exec` get them too.
+          env:
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: ACCELSCOPE_CONFIG_FILE, value: /etc/accelscope/config.yaml}
+            {{- if .Values.rapl.enabled }}
+            - {name: ACCELSCOPE_PATH_SYSFS, value: /host/sys}
+            {{- end }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.port }}}
+            {{- if .Values.statsd.enabled }}
+            - {name: statsd, containerPort: {{ .Values.statsd.port }}, protocol: UDP}
+            {{- end }}
+          startupProbe:
+            {{- include "accelscope.probe" (list . "/-/ready") | nindent 12 }}
+            periodSeconds: 2
+            failureThreshold: 90
+          readinessProbe:
+            {{- include "accelscope.probe" (list . "/-/ready") | nindent 12 }}
+            periodSeconds: 20
+          livenessProbe:
+            {{- include "accelscope.probe" (list . "/-/healthy") | nindent 12 }}
+            periodSeconds: 20
+          {{- with .Values.resources }}
+          resources:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            {{- if $privileged }}
+            privileged: true
+            {{- else }}
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            {{- end }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/accelscope, readOnly: true}
+            {{- if .Values.webConfig.secretName }}
+            - {name: web, mountPath: /etc/accelscope-web, readOnly: true}
+            {{- end }}
+            {{- if .Values.rapl.enabled }}
+            - {name: sys, mountPath: /host/sys, readOnly: true}
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: config
+          configMap:
+            name: {{ include "accelscope.name" . | quote }}
+        {{- with .Values.webConfig.secretName }}
+        - name: web
+          secret:
+            secretName: {{ toJson . }}
+        {{- end }}
+        {{- if .Values.rapl.enabled }}
+        - name: sys
+          hostPath: {path: /sys, type: Directory}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

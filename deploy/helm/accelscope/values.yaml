@@ -1,0 +1,92 @@
+image:
+  # Required: where you pushed the image that you built from the Dockerfile.
+  repository: ""
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The agent's settings, shaped like config.yaml. A change restarts the pods.
+config: {}
+
+port: 10090
+
+# NVIDIA's runtime gives the agent the node's GPUs, so that it takes none from the scheduler.
+# Set "" where that runtime is the default, or where the GPU Operator's NRI plugin is on.
+runtimeClassName: nvidia
+
+# TLS and passwords: a Secret whose key web.yml is the file for --web.config.file.
+# It is mounted at /etc/accelscope-web, with any certificates that it holds.
+webConfig:
+  secretName: ""
+  # Whether that file switches TLS on. The probes and the PodMonitor then use HTTPS.
+  tls: false
+
+# Takes applications' metrics through the Service <name>-statsd, which leads to the sender's own node.
+statsd:
+  enabled: false
+  port: 9125
+
+# Each of the next three takes the pods out of Pod Security's restricted level.
+# CPU energy. Runs as root, with no capability, and mounts the node's /sys read-only.
+rapl:
+  enabled: false
+# Xid errors that only the kernel log has. Runs privileged, the only way for a pod to open /dev/kmsg.
+kernelLog:
+  enabled: false
+# The node's network counters in place of the pod's. The ports open on the node.
+hostNetwork: false
+
+# Measured in docs/kubernetes.md. No CPU limit: a throttled agent misses the driver's power samples.
+resources:
+  requests: {cpu: 50m, memory: 160Mi}
+  limits: {memory: 512Mi}
+
+nodeSelector: {}
+# The nodes that the GPU Operator or Node Feature Discovery has marked. Set null for all nodes.
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
+        - matchExpressions:
+            - {key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}
+# Every taint: a node that was tainted for a broken GPU is the one to watch.
+tolerations:
+  - operator: Exists
+priorityClassName: ""
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate: {maxUnavailable: 10%}
+
+# Names the objects. Empty means the release's name, with -accelscope if it lacks that.
+fullnameOverride: ""
+podLabels: {}
+podAnnotations: {}
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# For the Prometheus Operator. `labels` are those that your Prometheus selects by.
+podMonitor:
+  enabled: false
+  labels: {}
+  interval: 15s
+  # Needs operator 0.88. Classic buckets are kept either way.
+  nativeHistograms: true
+  # As in a PodMonitor's endpoint.
+  tlsConfig: {}
+  basicAuth: {}
+  relabelings: []
+  metricRelabelings: []
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# A ConfigMap for each dashboard, for Grafana's sidecar to load.
+dashboards:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+  annotations: {}

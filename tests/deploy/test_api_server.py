@@ -1,0 +1,108 @@
+"""The manifests and the chart through a real API server, with warnings as errors."""
+
+import pytest
+
+from tests.deploy.rig.chart import IMAGE, render
+from tests.deploy.rig.control_plane import control_plane
+from tests.deploy.rig.programs import CHART, DEPLOY, output
+
+pytestmark = pytest.mark.component
+
+UNPRIVILEGED = {
+    "default": {},
+    "extras": {
+        "statsd": {"enabled": True},
+        "webConfig": {"secretName": "web", "tls": True},
+        "podMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
+        "prometheusRule": {"enabled": True},
+        "dashboards": {"enabled": True, "annotations": {"grafana_folder": "GPUs"}},
+    },
+    "placed": {
+        "affinity": None,
+        "runtimeClassName": "",
+        "nodeSelector": {"pool": "1"},
+        "priorityClassName": "system-node-critical",
+        "imagePullSecrets": [{"name": "pull"}],
+        "updateStrategy": {"type": "OnDelete"},
+        "extraVolumes": [{"name": "more", "emptyDir": {}}],
+        "extraVolumeMounts": [{"name": "more", "mountPath": "/more"}],
+    },
+}
+PRIVILEGED = {
+    "runAsUser=0": {"rapl": {"enabled": True}},
+    "privileged": {"kernelLog": {"enabled": True}},
+    "hostNetwork": {"hostNetwork": True},
+}
+
+
+@pytest.fixture(scope="module")
+def cluster(folder):
+    with control_plane(folder) as cluster:
+        for level in "restricted", "privileged":
+            cluster.namespace(level, level)
+        for kind in "PodMonitor", "PrometheusRule":
+            define_without_schema(cluster, kind)
+        cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        yield cluster
+
+
+def define_without_schema(cluster, kind):
+    plural, group = f"{kind.lower()}s", "monitoring.coreos.com"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {
+        "group": group,
+        "scope": "Namespaced",
+        "names": {"kind": kind, "plural": plural},
+        "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+    }
+    name = f"{plural}.{group}"
+    cluster.create("apiextensions.k8s.io/v1", "CustomResourceDefinition", name, spec=spec)
+
+
+def objections(cluster, level, manifest):
+    flags = "--dry-run=server", "--validate=strict", f"--namespace={level}"
+    done = cluster.try_kubectl("apply", *flags, "-f-", input=manifest)
+    return done.stderr + "failed" * bool(done.returncode)
+
+
+@pytest.mark.parametrize("path", sorted(DEPLOY.glob("kubernetes/*.yaml")), ids=lambda p: p.name)
+def test_an_example_passes_restricted(cluster, path):
+    assert objections(cluster, "restricted", path.read_text()) == ""
+
+
+@pytest.mark.parametrize("name", UNPRIVILEGED)
+def test_the_chart_passes_restricted(cluster, name):
+    manifest = render(UNPRIVILEGED[name], namespace="restricted")
+    assert objections(cluster, "restricted", manifest) == ""
+
+
+@pytest.mark.parametrize("privilege", PRIVILEGED)
+def test_a_feature_that_needs_a_privilege_takes_it_when_switched_on(cluster, privilege):
+    def at(level):
+        return objections(cluster, level, render(PRIVILEGED[privilege], namespace=level))
+
+    assert privilege in at("restricted")
+    assert at("privileged") == ""
+
+
+@pytest.mark.parametrize("release", ["gpu.metrics", "yes", "x" * 53])
+def test_an_odd_release_name_gives_valid_objects(cluster, release):
+    manifest = render(UNPRIVILEGED["extras"], release=release, namespace="restricted")
+    assert objections(cluster, "restricted", manifest) == ""
+
+
+def test_helm_installs_upgrades_and_removes_the_chart(cluster):
+    def helm(*args):
+        output("helm", f"--kubeconfig={cluster.kubeconfig}", "--namespace=privileged", *args)
+
+    def names():
+        found = cluster.get("daemonsets,services,prometheusrules", "--namespace=privileged")
+        return {each["metadata"]["name"] for each in found["items"]}
+
+    helm("install", "gpu", CHART, f"--set=image.repository={IMAGE['image']['repository']}")
+    assert names() == {"gpu-accelscope"}
+    switches = "statsd.enabled=true,prometheusRule.enabled=true,dashboards.enabled=true"
+    helm("upgrade", "gpu", CHART, "--reuse-values", f"--set={switches}")
+    assert names() == {f"gpu-accelscope{end}" for end in ("", "-statsd", "-alerts", "-recording")}
+    helm("uninstall", "gpu")
+    assert names() == set()
