@@ -1,6 +1,9 @@
 """The manifests and the chart through a real API server, with warnings as errors."""
 
+import json
+
 import pytest
+import yaml
 
 from tests.deploy.rig.chart import IMAGE, render
 from tests.deploy.rig.control_plane import control_plane
@@ -8,6 +11,8 @@ from tests.deploy.rig.programs import CHART, DEPLOY, output
 
 pytestmark = pytest.mark.component
 
+GKE_TPU = DEPLOY / "kubernetes/gke-tpu.yaml"
+EXAMPLES = sorted(set(DEPLOY.glob("kubernetes/*.yaml")) - {GKE_TPU})
 UNPRIVILEGED = {
     "default": {},
     "extras": {
@@ -27,18 +32,21 @@ UNPRIVILEGED = {
         "extraVolumes": [{"name": "more", "emptyDir": {}}],
         "extraVolumeMounts": [{"name": "more", "mountPath": "/more"}],
     },
+    "tpu": yaml.safe_load((CHART / "values-gke-tpu.yaml").read_text()),
+    "xla": {"xla": {"enabled": True, "volume": {"persistentVolumeClaim": {"claimName": "logs"}}}},
 }
 PRIVILEGED = {
     "runAsUser=0": {"rapl": {"enabled": True}},
     "privileged": {"kernelLog": {"enabled": True}},
     "hostNetwork": {"hostNetwork": True},
+    "hostPath": {"xla": {"enabled": True, "volume": {"hostPath": {"path": "/var/log/jax"}}}},
 }
 
 
 @pytest.fixture(scope="module")
 def cluster(folder):
     with control_plane(folder) as cluster:
-        for level in "restricted", "privileged":
+        for level in "restricted", "baseline", "privileged":
             cluster.namespace(level, level)
         for kind in "PodMonitor", "PrometheusRule":
             define_without_schema(cluster, kind)
@@ -65,9 +73,17 @@ def objections(cluster, level, manifest):
     return done.stderr + "failed" * bool(done.returncode)
 
 
-@pytest.mark.parametrize("path", sorted(DEPLOY.glob("kubernetes/*.yaml")), ids=lambda p: p.name)
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda p: p.name)
 def test_an_example_passes_restricted(cluster, path):
     assert objections(cluster, "restricted", path.read_text()) == ""
+
+
+def test_the_tpu_job_passes_baseline_and_only_its_application_fails_restricted(cluster):
+    assert objections(cluster, "baseline", GKE_TPU.read_text()) == ""
+    _, job = yaml.safe_load_all(GKE_TPU.read_text())
+    pod = job["spec"]["template"]["spec"]
+    pod["containers"][0]["securityContext"] = pod["initContainers"][0]["securityContext"]
+    assert objections(cluster, "restricted", json.dumps(job)) == ""
 
 
 @pytest.mark.parametrize("name", UNPRIVILEGED)

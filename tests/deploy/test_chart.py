@@ -1,6 +1,7 @@
-"""What the Helm chart renders and refuses."""
+"""What the Helm chart renders and refuses, and the agent as the TPU manifests set it up."""
 
 import json
+import os
 import re
 
 import pytest
@@ -9,16 +10,34 @@ import yaml
 from accelscope.model.version import VERSION
 from tests.deploy.rig.chart import objects, render, try_render
 from tests.deploy.rig.programs import CHART, DEPLOY, output
-from tests.support.commands import accelscope
+from tests.sources.tpu.fakes import DUTY, TOTAL, USED, FakeRuntime, gauges, make_sysfs
+from tests.support.commands import accelscope, running
 from tests.support.needs import ROOT
 
 pytestmark = pytest.mark.component
 
 TRICKY = 'a: "b"\n- {{ .Release.Name }} #c \\ $(d) é\n---\n'
+GKE_TPU = yaml.safe_load((CHART / "values-gke-tpu.yaml").read_text())
+XLA = {"enabled": True, "volume": {"hostPath": {"path": "/var/log/jax"}}}
 
 
 def pod(values):
     return objects("DaemonSet", values)[0]["spec"]["template"]
+
+
+def environment(container, fields):
+    """As the kubelet works it out: a reference finds only the variables above it."""
+    found = {}
+    for each in container["env"]:
+        text = each.get("value") or fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
+        found[each["name"]] = re.sub(r"\$\((\w+)\)", lambda name: found[name[1]], text)
+    return found
+
+
+def effective(env):
+    done = accelscope("check-config", "--print", os.devnull, env=env)
+    assert done.returncode == 0, done.stderr
+    return yaml.safe_load(done.stdout)
 
 
 def test_the_chart_passes_lint():
@@ -48,6 +67,15 @@ def test_by_default_there_is_only_a_daemonset_that_asks_for_no_gpu():
         ({"rapl": {"enabled": "yes"}}, "rapl"),
         ({"port": 80}, "port"),
         ({"resources": {"limits": {"nvidia.com/gpu": 1}}}, "nvidia.com/gpu"),
+        ({"resources": {"limits": {"google.com/tpu": 4}}}, "google.com/tpu"),
+        ({"tpu": {"devicePlugin": {"port": "http"}}}, "devicePlugin"),
+        (GKE_TPU | {"config": {"tpu": {"device_plugin_address": ":1"}}}, "tpu.devicePlugin"),
+        ({"xla": {"enabled": True}}, "xla.volume"),
+        ({"xla": XLA | {"volume": {"path": "/logs"}}}, "volume"),
+        ({"xla": XLA | {"maxMemoryMib": 1}}, "maxMemoryMib"),
+        ({"xla": XLA, "config": {"xla": {"watch": "/logs"}}}, "use the value xla.volume"),
+        ({"xla": XLA, "config": {"xla.max_memory_mib": 99}}, "use the value xla.maxMemoryMib"),
+        ({"xla": XLA, "resources": {"limits": {"memory": "1.5G"}}}, "Mi or Gi"),
         ({"webConfig": {"tls": True}}, "webConfig.secretName"),
         ({"config": {"web": {"listen_address": ":1"}}}, "use the value port"),
         ({"config": {"statsd.listen_udp": ":1"}}, "use the value statsd"),
@@ -112,6 +140,58 @@ def test_the_podmonitor_finds_the_pods_and_follows_tls():
     assert spec["selector"]["matchLabels"].items() <= template["metadata"]["labels"].items()
     assert endpoint["port"] == template["spec"]["containers"][0]["ports"][0]["name"]
     assert (endpoint["scheme"], endpoint["basicAuth"]) == ("https", password)
+
+
+def test_on_tpu_nodes_it_needs_nothing_of_nvidias_and_asks_the_nodes_device_plugin():
+    spec = pod(GKE_TPU)["spec"]
+    assert "runtimeClassName" not in spec
+    assert re.findall(r'"key": "([^"]+)"', json.dumps(spec["affinity"])) == [
+        "cloud.google.com/gke-tpu-accelerator"
+    ]
+    env = environment(spec["containers"][0], {"status.hostIP": "127.0.0.7"})
+    assert effective(env)["tpu.device_plugin_address"] == "127.0.0.7:2112"
+
+
+def test_the_agent_watches_the_xla_volume_and_cannot_write_to_it():
+    spec = pod({"xla": XLA | {"maxMemoryMib": 1_000_000}})["spec"]
+    (container,) = spec["containers"]
+    config = effective(environment(container, {}))
+    mount = {each["mountPath"]: each for each in container["volumeMounts"]}[config["xla.watch"]]
+    assert mount["readOnly"]
+    assert {"name": mount["name"], **XLA["volume"]} in spec["volumes"]
+    assert config["xla.max_memory_mib"] == 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("given", "limits"),
+    [({}, {"memory": "4608Mi"}), ({"memory": "2Gi"}, {"memory": "6144Mi"}), (None, None)],
+)
+def test_the_xla_parsers_memory_is_added_to_the_limit_and_not_to_the_request(given, limits):
+    (container,) = pod({"xla": XLA, "resources": {"limits": given}})["spec"]["containers"]
+    assert container["resources"].get("limits") == limits
+    assert container["resources"]["requests"]["memory"] == "160Mi"
+
+
+def test_the_gke_sidecar_knows_its_slice_and_reads_its_chips(tmp_path):
+    _, job = yaml.safe_load_all((DEPLOY / "kubernetes/gke-tpu.yaml").read_text())
+    spec = job["spec"]["template"]["spec"]
+    chips = spec["containers"][0]["resources"]["limits"]["google.com/tpu"]
+    fields = {
+        "status.hostIP": "127.0.0.7",
+        "metadata.namespace": "team",
+        "metadata.labels['batch.kubernetes.io/job-name']": job["metadata"]["name"],
+        "metadata.annotations['batch.kubernetes.io/job-completion-index']": "2",
+    }
+    env = environment(spec["initContainers"][0], fields)
+    assert effective(env)["tpu.device_plugin_address"] == "127.0.0.7:2112"
+    del env["ACCELSCOPE_TPU_DEVICE_PLUGIN_ADDRESS"]  # that port is not this test's
+    values = {DUTY: 50.0, USED: 1, TOTAL: 4}
+    replies = {name: gauges(dict.fromkeys(range(chips), each)) for name, each in values.items()}
+    sysfs = f"--path.sysfs={make_sysfs(tmp_path, 'v6e', chips)}"
+    with FakeRuntime(replies) as runtime, running(sysfs, runtime.flag, env=env) as agent:
+        scrape = agent.scrape_when(lambda it: len(it.all("device_utilization_ratio")) == chips)
+    assert scrape.get("tpu_info", slice="team/tpu-training", worker_id="2", topology="4x4") == 1
+    assert scrape.get("tpu_slice_hosts") == job["spec"]["completions"] == job["spec"]["parallelism"]
 
 
 @pytest.fixture(scope="module")

@@ -27,6 +27,21 @@ statsd:
   enabled: false
   port: 9125
 
+# For TPU nodes, start from values-gke-tpu.yaml. The slice is described under config.tpu.
+tpu:
+  # TensorCore utilization and HBM bandwidth, from GKE's TPU device plugin on the node's address.
+  devicePlugin:
+    enabled: false
+    port: 2112
+
+# Exports the newest XLA profile in a volume. Its other settings are under config.xla.
+xla:
+  enabled: false
+  # A volume's source, such as {hostPath: {path: /var/log/jax}}. It is mounted read-only.
+  volume: {}
+  # What the parser may use. It is added to resources.limits.memory.
+  maxMemoryMib: 4096
+
 # Each of the next three takes the pods out of Pod Security's restricted level.
 # CPU energy. Runs as root, with no capability, and mounts the node's /sys read-only.
 rapl:

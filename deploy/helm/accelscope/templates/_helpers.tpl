@@ -27,6 +27,20 @@ labels:
   {{- include "accelscope.labels" (list $root (index . 2)) | nindent 2 }}
 {{- end }}
 
+{{/* The XLA parser must meet its own limit first: the container's would kill the agent with it. */}}
+{{- define "accelscope.resources" -}}
+{{- $resources := deepCopy .Values.resources -}}
+{{- $limit := get ($resources.limits | default dict) "memory" -}}
+{{- if and .Values.xla.enabled $limit -}}
+{{- if not (regexMatch "^[1-9][0-9]*[MG]i$" (toString $limit)) -}}
+{{- fail "with xla.enabled, give resources.limits.memory as a whole number of Mi or Gi" -}}
+{{- end -}}
+{{- $mib := regexFind "[0-9]+" $limit | mul (ternary 1024 1 (hasSuffix "Gi" $limit)) -}}
+{{- $_ := set $resources.limits "memory" (printf "%dMi" (add $mib (int .Values.xla.maxMemoryMib))) -}}
+{{- end -}}
+{{- toYaml $resources -}}
+{{- end }}
+
 {{- define "accelscope.probe" -}}
 httpGet:
   path: {{ index . 1 }}

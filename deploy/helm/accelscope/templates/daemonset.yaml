@@ -1,6 +1,9 @@
 {{- if and .Values.webConfig.tls (not .Values.webConfig.secretName) }}
 {{- fail "webConfig.tls needs webConfig.secretName" }}
 {{- end }}
+{{- if and .Values.xla.enabled (not .Values.xla.volume) }}
+{{- fail "xla.enabled needs xla.volume" }}
+{{- end }}
 {{- $privileged := .Values.kernelLog.enabled }}
 {{- $root := or $privileged .Values.rapl.enabled }}
 {{- $repository := required "set image.repository to where you pushed the image" .Values.image.repository }}
@@ -56,6 +59,14 @@ spec:
             {{- if .Values.rapl.enabled }}
             - {name: ACCELSCOPE_PATH_SYSFS, value: /host/sys}
             {{- end }}
+            {{- if .Values.tpu.devicePlugin.enabled }}
+            - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+            - {name: ACCELSCOPE_TPU_DEVICE_PLUGIN_ADDRESS, value: "$(NODE_IP):{{ .Values.tpu.devicePlugin.port }}"}
+            {{- end }}
+            {{- if .Values.xla.enabled }}
+            - {name: ACCELSCOPE_XLA_WATCH, value: /profiles}
+            - {name: ACCELSCOPE_XLA_MAX_MEMORY_MIB, value: "{{ int .Values.xla.maxMemoryMib }}"}
+            {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -74,9 +85,9 @@ spec:
           livenessProbe:
             {{- include "accelscope.probe" (list . "/-/healthy") | nindent 12 }}
             periodSeconds: 20
-          {{- with .Values.resources }}
+          {{- if .Values.resources }}
           resources:
-            {{- toYaml . | nindent 12 }}
+            {{- include "accelscope.resources" . | nindent 12 }}
           {{- end }}
           securityContext:
             readOnlyRootFilesystem: true
@@ -94,6 +105,9 @@ spec:
             {{- if .Values.rapl.enabled }}
             - {name: sys, mountPath: /host/sys, readOnly: true}
             {{- end }}
+            {{- if .Values.xla.enabled }}
+            - {name: profiles, mountPath: /profiles, readOnly: true}
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -109,6 +123,10 @@ spec:
         {{- if .Values.rapl.enabled }}
         - name: sys
           hostPath: {path: /sys, type: Directory}
+        {{- end }}
+        {{- if .Values.xla.enabled }}
+        - name: profiles
+          {{- toYaml .Values.xla.volume | nindent 10 }}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
