@@ -4,7 +4,7 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from accelscope import load_profile
+from accelscope import ProfileError, load_profile
 from accelscope.cli import commands
 from tests.support.commands import accelscope
 from tests.support.needs import data_file
@@ -120,6 +120,20 @@ def test_an_export_serves_as_a_base(file, tmp_path):
     assert (result.return_value, result.stderr) == (0, "")
 
 
+def test_a_step_program_may_be_spelled_as_the_report_has_it(file):
+    path = file(steps(3))
+    result = profile(path, "--compare", path, "--step-program", "step(1)", "--top=1")
+    assert "a run of step on one device: 3 in the base" in result.stdout
+    assert rows(result)[5][-1] == "total"
+
+
+def test_without_names_only_the_longest_programs_runs_are_steps():
+    path = data_file("xla/reference/tpu_inference_2.op_profile.by_category.json")
+    assert "400 in the base, 400 now" in profile(path, "--compare", path).stdout
+    with pytest.raises(ProfileError, match="only one profile names its programs"):
+        profile(data_file("xla/tpu_inference_2.xplane.pb"), "--compare", path)
+
+
 def test_xprofs_op_profile_serves_as_a_base():
     base = data_file("xla/reference/tpu_inference_2.op_profile.by_program.json")
     result = profile(data_file("xla/tpu_inference_2.xplane.pb"), "--compare", base)
@@ -136,11 +150,14 @@ def test_xprofs_op_profile_serves_as_a_base():
         (["good", "--threshold", "5"], "need --compare"),
         (["good", "--compare", "good", "--threshold", "nan"], "expected a number"),
         (["good", "--export", "./good"], "would overwrite"),
+        ([".", "--export", "host.xplane.pb"], "the name of a trace"),
+        (["good", "--compare", ""], "the path of a profile is empty"),
         (["good", "--export", "no/folder.pb"], "cannot write"),
     ],
 )
 def test_an_error_is_one_line_and_not_the_status_of_a_regression(file, tmp_path, arguments, words):
     file(steps(1), "good")
+    file(steps(1), "host.xplane.pb")
     file(steps(1)[:50], "cut")
     file(steps(1, program="train(1)"), "renamed")
     result = accelscope("profile", *arguments, cwd=tmp_path)

@@ -66,6 +66,7 @@ PROGRAMS = {
         array(2, 16, 16, 8),
     ),
     "elementwise": (elementwise, array(256, 256), array(256, 256)),
+    "sort": (jnp.argsort, array(64, 128)),
     "layer": (layer, array(128, 128), array(128, 128)),
     "loop": (loop, array(128, 128), array(LAYERS, 128, 128)),
     "small_layer": (layer, array(4, 4), array(4, 4)),

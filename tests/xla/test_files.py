@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from accelscope import Node, Profile, ProfileError, load_profile
 from accelscope.proto import message_class
-from accelscope.xla import captures
+from accelscope.xla import captures, contents, groups
 from accelscope.xla.export import export
 from accelscope.xla.load import load_files
 from accelscope.xla.roofline import Peaks
-from accelscope.xla.summary import summarize
+from accelscope.xla.summary import seconds_by_limit, summarize
 from tests.xla.traces import (
     NO_XLA,
     gemm_and_fusion,
@@ -66,6 +66,49 @@ def test_a_figure_that_is_no_count_is_unknown(load, spelling):
     assert load(TEXT.replace("100000000000000.0", spelling).encode()).flops is None
 
 
+def node(name, seconds, *children, category=None, flops=0):
+    metrics = {"rawTime": seconds * 1e12, "rawFlops": flops, "rawBytesAccessedArray": [0, 0, 0]}
+    xla = {"xla": {"category": category}} if category else {}
+    return {"name": name, "metrics": metrics, "children": children} | xla
+
+
+@pytest.mark.parametrize("trees", [("byCategory", "byProgram"), ("byProgram", "byCategory")])
+def test_an_empty_tree_does_not_hide_the_other(load, trees):
+    full = node("dot", 2, node("dot.1", 2, category="dot"))
+    if trees[0] == "byProgram":
+        full = node("f(1)", 2, full)
+    profile = load(json.dumps({trees[0]: node("root", 2, full), trees[1]: {}}).encode())
+    assert [(each.name, each.seconds) for each in groups.categories(profile)] == [("dot", 2)]
+    assert [each.seconds for each in groups.programs(profile)] == [profile.busy_seconds] == [2]
+
+
+def test_a_root_that_collapsed_into_its_program_is_still_that_program(load):
+    root = node("f(7)", 2, node("dot", 2, node("dot.1", 2, category="dot")))
+    profile = load(json.dumps({"byProgram": root}).encode())
+    assert [each.name for each in groups.programs(profile)] == ["f"]
+    assert (profile.instructions[0].program, profile.busy_seconds) == ("f(7)", 2)
+
+
+def test_the_zero_bytes_of_a_call_that_xla_cannot_see_into_are_unknown(load):
+    calls = node("custom-call", 1, node("gemm", 1, category="custom-call"))
+    from_xprof = load(json.dumps({"byCategory": node("root", 1, calls)}).encode())
+    from_a_trace = load(trace(tpu([tpu_op("kernel", 0, 1, "custom-call")])))
+    for profile in (from_xprof, from_a_trace):
+        assert (profile.instructions[0].bytes_accessed, profile.bytes_accessed) == (None, None)
+
+
+def test_time_that_was_pruned_has_an_unknown_limit(load):
+    root = node("root", 5, node("all-reduce", 5, node("sum", 3, category="all-reduce")))
+    limits = seconds_by_limit(load(json.dumps({"byCategory": root}).encode()))
+    assert limits == {"compute": 0, "memory": 0, "communication": 3, "unknown": 2}
+
+
+def test_a_peak_that_the_operations_beat_is_doubted(load):
+    assert load(steps(1)).notes == ()
+    (note,) = load(steps(1), peak_flops_per_second=1e12).notes
+    assert note.startswith("83% of the busy time is in operations that beat their bound")
+
+
 @pytest.mark.parametrize("name", ["a.pb", "a.pb.gz", "a.json", "a.json.gz"])
 def test_an_export_reads_back_equal(load, tmp_path, name):
     profile = load(steps(3))
@@ -99,6 +142,7 @@ def test_a_dump_counts_its_entry_computation_alone(load, entry, field):
     profile = load(dump(printer_data=data, profile_counters=[70, 75, 25]).SerializeToString())
     assert [info.short_name for info in profile.instructions] == ["call", "mine"]
     assert (profile.flops, profile.bytes_accessed, profile.known_cost_ratio) == (10, 16, 0.75)
+    assert "has no counters" in load(dump(printer_data=data).SerializeToString()).notes[0]
 
 
 def test_the_hosts_of_a_capture_are_added_up(tmp_path):
@@ -196,9 +240,36 @@ def test_a_missing_file_is_unreadable(tmp_path):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_the_size_limit_holds_after_decompression_too(tmp_path, pack):
-    path = save(tmp_path, "large", pack(bytes(2**20 + 1)))
+    path = save(tmp_path, "large", pack(b"\n" + bytes(2**20)))
     with pytest.raises(ProfileError, match="larger than the limit of 1 MiB"):
         load_files([path], Peaks(), 2**20)
+
+
+@pytest.mark.parametrize(
+    ("start", "words"),
+    [
+        (b'{"traceEvents": [', "a timeline"),
+        (b"timestamp, power", "not an XLA profile"),
+        (b'{"byProgram": ', "larger than the limit of 1 MiB"),
+    ],
+)
+def test_a_large_file_is_refused_without_reading_to_its_end(load, monkeypatch, start, words):
+    monkeypatch.setattr(contents, "MAX_JSON_BYTES", 2**20)
+    damaged_at_the_end = gzip.compress(start + b" " * 2**23)[:-20]
+    with pytest.raises(ProfileError, match=words):
+        load(damaged_at_the_end)
+
+
+def test_a_lack_of_memory_is_a_refusal(load, monkeypatch):
+    monkeypatch.setattr(contents, "read", lambda *_: bytes(2**62))
+    with pytest.raises(ProfileError, match="not enough memory") as refused:
+        load(steps(1))
+    assert refused.value.reason == "limit"
+
+
+def test_a_trace_is_known_as_cut_off_before_its_first_name(load):
+    with pytest.raises(ProfileError, match="a trace that is cut off"):
+        load(steps(1)[:5])
 
 
 def test_a_name_that_is_not_utf8_spoils_nothing(load):

@@ -95,3 +95,23 @@ def test_merging_profiles_replaces_values_and_appends_children():
 def test_a_cut_message_is_refused(value, delimited):
     with pytest.raises(ProfileError, match="cut off"):
         value.decode(value.encode(delimited=delimited)[:-1], delimited=delimited)
+
+
+def test_a_merge_replaces_bytes_and_peaks_as_it_does_flops(load):
+    first = load(steps(1))
+    second = load(steps(3), peak_flops_per_second=2e14, peak_bytes_per_second=2e12)
+    merged = first.merged(second.encode())
+    assert (merged.flops, merged.bytes_accessed) == (second.flops, second.bytes_accessed)
+    assert (merged.peak_flops_per_second, merged.peak_bytes_per_second) == (2e14, 2e12)
+
+
+def test_a_tree_that_a_merge_lacks_gets_the_bounds_of_the_new_peaks(load):
+    faster = load(steps(1), peak_flops_per_second=2e14)
+    merged = load(steps(1)).merged(replace(faster, by_program=None).encode())
+    assert merged.by_program == faster.by_program
+
+
+def test_a_false_length_in_a_file_is_refused(tmp_path):
+    (tmp_path / "stream").write_bytes(b"\xff" * 7 + b"\x7fabc")
+    with (tmp_path / "stream").open("rb") as file, pytest.raises(ProfileError, match="cut off"):
+        HloInstructionInfo.decode(file, delimited=True)

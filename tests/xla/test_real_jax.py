@@ -40,7 +40,7 @@ def test_the_costs_of_real_programs_match_xlas_cost_analysis(tmp_path):
     """One test, so that parallel workers do not each start JAX."""
     python("jax", Path(__file__).with_name("jax_programs.py"), tmp_path)
     analyses = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
-    assert len(analyses) == 7
+    assert len(analyses) == 8
     for name, analysis in analyses.items():
         profile, executions = load_profile(tmp_path / name), analysis["steps"]
         (program,) = (node for node in profile.by_program.children if node.name != "IDLE")

@@ -12,6 +12,7 @@ from tests.xla.traces import (
     PEAKS,
     US,
     Event,
+    Hlo,
     gemm_and_fusion,
     launch,
     on_cpu,
@@ -98,6 +99,7 @@ def test_a_tpu_trace_without_costs_gets_them_from_its_hlo(load):
     [
         (PEAKS | {"device_type_string": "TPU v5 Lite"}, {}, (100e12, 1e12)),
         ({"device_type_string": "TPU v5 Lite"}, {}, (197e12, 819e9)),
+        ({"device_type_string": "TPU v6 Lite"}, {}, (918e12, 1638e9)),
         ({"device_type_string": "TPU v99"}, {}, (None, None)),
         (PEAKS, {"peak_bytes_per_second": 5e9}, (100e12, 5e9)),
     ],
@@ -206,6 +208,22 @@ def test_a_cpu_loop_whose_body_runs_on_another_thread_is_not_counted_twice(load)
     profile = load(on_cpu(threads))
     assert microseconds(profile) == {"while.1": 2, "a": 8}
     assert profile.by_program.children[0].occurrences == 1
+
+
+def test_the_copies_that_a_cpu_sort_makes_are_not_executions_of_it(load):
+    hlo = Hlo()
+    hlo.op("sort", "f32 8", "f32 8", name="alone")
+    hlo.close()
+    hlo.op("add", "s32", "s32", "s32", name="counter")
+    hlo.op("sort", "f32 8", "f32 8", name="looped")
+    hlo.close()
+    hlo.op("sort", "f32 8", "f32 8", name="entry")
+    names = ["entry", "entry", "alone", "alone", *["looped", "counter", "looped"] * 3]
+    events = [launch(n, 20 * r + t, 1, run_id=r) for r in (1, 2) for t, n in enumerate(names)]
+    found = by_name(load(on_cpu([events], hlo.encode())))
+    assert (found["entry"].occurrences, found["entry"].flop_count) == (2, 2 * 24)
+    assert (found["looped"].occurrences, found["looped"].flop_count) == (6, 6 * 24)
+    assert (found["alone"].seconds, found["alone"].flop_count) == (4e-6, None)
 
 
 INTERVALS = st.lists(

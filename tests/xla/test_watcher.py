@@ -82,6 +82,19 @@ def test_at_the_start_only_the_newest_good_capture_is_read(tmp_path):
     assert (scrape.get("xla_program_runs"), scrape.get("xla_captures_total", result="ok")) == (2, 1)
 
 
+def test_in_a_copied_folder_the_newest_capture_is_told_by_its_name(tmp_path):
+    save(tmp_path, "2026_02_01_00_00_00/h.xplane.pb", steps(2), modified=1)
+    save(tmp_path, "2026_01_01_00_00_00/h.xplane.pb", steps(1), modified=2)
+    assert Watching(tmp_path).look().get("xla_program_runs") == 2
+
+
+def test_a_parser_that_cannot_start_is_counted(tmp_path, monkeypatch, caplog):
+    save(tmp_path, "h.xplane.pb", steps(1))
+    monkeypatch.setattr("sys.executable", str(tmp_path / "absent"))
+    assert Watching(tmp_path).look().get("xla_captures_total", result="unreadable") == 1
+    assert "cannot start the parser" in caplog.messages[-1]
+
+
 def test_tidying_an_old_capture_does_not_bring_it_back(tmp_path):
     for name, second in (("old/a", 1), ("old/b", 1), ("new/a", 2)):
         save(tmp_path, f"{name}.xplane.pb", steps(second * 3), modified=second)

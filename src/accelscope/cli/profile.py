@@ -15,7 +15,7 @@ def _percent(text: str) -> float:
 
 
 @click.command()
-@click.argument("path", type=click.Path(path_type=Path))
+@click.argument("path", type=click.Path())
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every operation.")
 @click.option("--top", type=click.IntRange(1), default=10, help="Rows in each list. [default: 10]")
 @click.option(
@@ -29,7 +29,7 @@ def _percent(text: str) -> float:
     "--compare",
     "base_path",
     metavar="BASE",
-    type=click.Path(path_type=Path),
+    type=click.Path(),
     help="Show what changed in a step since this profile.",
 )
 @click.option(
@@ -56,11 +56,11 @@ def _percent(text: str) -> float:
     help="One device's memory bandwidth, in place of the trace's.",
 )
 def profile(
-    path: Path,
+    path: str,
     as_json: bool,
     top: int,
     export_path: Path | None,
-    base_path: Path | None,
+    base_path: str | None,
     threshold: float | None,
     step_program: str | None,
     peak_teraflops: float | None,
@@ -107,7 +107,7 @@ def profile(
     return int(comparison is not None and comparison.regressed)
 
 
-def _refuse_to_overwrite(target: Path, *sources: Path | None) -> None:
+def _refuse_to_overwrite(target: Path, *sources: str | None) -> None:
     for source in filter(None, sources):
         with suppress(OSError):
             if target.samefile(source):

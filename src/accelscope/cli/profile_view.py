@@ -145,11 +145,11 @@ def show_comparison(comparison: Comparison, top: int) -> None:
     )
     for title, changes in (
         ("Each step", [comparison.busy, comparison.total]),
-        ("By category", comparison.categories),
-        ("By program", comparison.programs),
-        ("By scope", comparison.scopes),
+        ("By category", comparison.categories[:top]),
+        ("By program", comparison.programs[:top]),
+        ("By scope", comparison.scopes[:top]),
     ):
-        page.table(title, ">>>><", ("base", "now", "change", "", ""), map(_change, changes[:top]))
+        page.table(title, ">>>><", ("base", "now", "change", "", ""), map(_change, changes))
     verdict = "past" if comparison.regressed else "within"
     page.line()
     page.line(

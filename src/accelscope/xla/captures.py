@@ -10,8 +10,8 @@ from accelscope.xla.errors import ProfileError
 
 MAX_DEPTH = 6
 MAX_ENTRIES = 100_000
+TRACE_SUFFIXES = (".xplane.pb", ".xplane.pb.gz")
 
-_TRACE = (".xplane.pb", ".xplane.pb.gz")
 _STAMP = re.compile(r"\d{4}(_\d\d){5}")
 
 
@@ -31,7 +31,7 @@ class Capture(NamedTuple):
 
 
 def find_captures(root: Path) -> list[Capture]:
-    """The last written first. Raises OSError only for the root, and follows no link to a folder."""
+    """The newest first. Raises OSError only for the root, and follows no link to a folder."""
     captures, pending, entries = [], [(root, 0)], 0
     while pending:
         folder, depth = pending.pop()
@@ -45,18 +45,19 @@ def find_captures(root: Path) -> list[Capture]:
                     continue
                 if entry.is_dir(follow_symlinks=False) and depth < MAX_DEPTH:
                     pending.append((Path(entry), depth + 1))
-                elif entry.name.endswith(_TRACE) and entry.is_file():
+                elif entry.name.endswith(TRACE_SUFFIXES) and entry.is_file():
                     status = entry.stat()
                     traces[entry.name] = Trace(Path(entry), status.st_size, status.st_mtime_ns)
         # `gzip --keep` leaves the same host twice.
         hosts = sorted(n for n in traces if not (n.endswith(".gz") and n[:-3] in traces))
         if hosts:
             captures.append(Capture(folder, tuple(traces[name] for name in hosts)))
-    return sorted(captures, key=lambda each: (each.modified_ns, each.folder), reverse=True)
+    return _newest_first(captures)
 
 
-def newest(captures: list[Capture]) -> Capture:
+def _newest_first(captures: list[Capture]) -> list[Capture]:
     """By the time in the folders' names where all have one, since a copy loses the files' times."""
+    captures.sort(key=lambda each: (each.modified_ns, each.folder), reverse=True)
     if all(_STAMP.fullmatch(capture.folder.name) for capture in captures):
-        return max(captures, key=lambda capture: capture.folder.name)
-    return captures[0]
+        captures.sort(key=lambda each: each.folder.name, reverse=True)
+    return captures

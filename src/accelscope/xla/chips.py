@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from accelscope.model.tpu_generations import GENERATIONS
 from accelscope.xla.figures import plausible
 from accelscope.xla.roofline import Peaks
 
@@ -32,7 +33,12 @@ _GPUS = {
     ("AMD", 9, 5): _Architecture("AMD MI350 series", 4096, 7e12),
 }
 # Only chips with one core: for the others, a plane may be a core or the chip.
-_TPUS = {"TPU v5 Lite": Peaks(197e12, 819e9), "TPU v6 Lite": Peaks(918e12, 1638e9)}
+_NAMES_IN_TRACES = {"v5e": "TPU v5 Lite", "v6e": "TPU v6 Lite"}
+_TPUS = {
+    _NAMES_IN_TRACES[each.name]: Peaks(each.bf16_flops, each.hbm_bytes_per_second)
+    for each in GENERATIONS
+    if each.name in _NAMES_IN_TRACES
+}
 
 
 def tpu(stats: Mapping[str, object]) -> Chip:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from accelscope.xla import groups, trees
 from accelscope.xla.errors import ProfileError
-from accelscope.xla.node import Node, split_program
+from accelscope.xla.node import UNNAMED, Node, split_program
 from accelscope.xla.profile import Profile
 
 _UNSPECIFIC = {"", "GPU", "TPU"}  # all that xprof says of a device
@@ -55,7 +55,12 @@ def compare(base: Profile, new: Profile, threshold_ratio: float, program: str | 
     for which, profile in (("the base", base), ("the new profile", new)):
         if not profile.busy_seconds:
             raise ProfileError(f"{which} has no times to compare")
-    program = program or groups.programs(base)[0].name
+    names = [[node.name for node in groups.programs(each)] for each in (base, new)]
+    if not all(names):
+        raise ProfileError("a profile with no programs cannot be compared")
+    if names.count([UNNAMED]) == 1:
+        raise ProfileError("only one profile names its programs: give op profiles by program")
+    program = split_program(program)[0] if program else names[0][0]
     before, after = _side("the base", base, program), _side("the new profile", new, program)
 
     def change(name: str, base_seconds: float | None, seconds: float | None) -> Change:

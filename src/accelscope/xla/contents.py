@@ -12,6 +12,7 @@ from google.protobuf import json_format
 
 from accelscope.proto import message_class
 from accelscope.xla import dump, op_profile, wire
+from accelscope.xla.captures import TRACE_SUFFIXES
 from accelscope.xla.errors import ProfileError
 from accelscope.xla.trace import space
 
@@ -20,36 +21,53 @@ Kind = Literal["trace", "op_profile", "dump"]
 MAX_JSON_BYTES = 256 << 20
 
 _FOREIGN = "not an XLA profile: expected an .xplane.pb trace, an op profile or an HLO profile dump"
+_FIRST_TAGS = b"\x0a\x12\x1a\x22\x2a"  # of the fields 1 to 5, as messages or text
 _JSON_START = re.compile(r'\s*(\{\s*("|\}|$)|\[\s*[\[{"\]])')
 _OP_PROFILE_START = re.compile(rb"by_?(category|program)", re.IGNORECASE)
 
 
 def read(path: Path, max_bytes: int) -> tuple[Kind, Any]:
     try:
-        if path.stat().st_size > max_bytes:
+        if (size := path.stat().st_size) > max_bytes:
             raise _too_large(max_bytes)
-        with path.open("rb") as file:
-            data = _read_all(file, max_bytes)
-        if data.startswith(b"\x1f\x8b"):
-            data = _read_all(gzip.GzipFile(fileobj=io.BytesIO(data)), max_bytes)
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(b"\x1f\x8b") else raw
+            head = file.read(4096)
+            if is_json := _is_json(head):
+                max_bytes = min(max_bytes, MAX_JSON_BYTES)
+            if size > max_bytes:
+                raise _too_large(max_bytes)
+            data = _read_rest(head, file, max_bytes)
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise ProfileError("a gzip file that is cut off or damaged", "cut_off") from None
     except OSError as error:
         raise ProfileError(error.strerror or str(error), "unreadable") from None
-    if not data:
+    return ("op_profile", _from_json(data)) if is_json else _from_binary(data, path.name)
+
+
+def _is_json(head: bytes) -> bool:
+    """Refuses what its start rules out, before gigabytes of it are read."""
+    if not head:
         raise ProfileError("the file is empty", "cut_off")
-    start = data[:4096].decode(json.detect_encoding(data), "replace")
-    if _JSON_START.match(start):
-        return "op_profile", _from_json(data, start)
-    return _from_binary(data, path.name)
+    start = head.decode(json.detect_encoding(head), "replace")
+    if not _JSON_START.match(start):
+        if head[0] not in _FIRST_TAGS:
+            raise ProfileError(_FOREIGN)
+        return False
+    if '"traceEvents"' in start:
+        raise ProfileError("a timeline for a trace viewer: give the .xplane.pb file beside it")
+    if '"total_seconds"' in start:
+        raise ProfileError("a report from --json: save a profile with --export to read it again")
+    return True
 
 
 def _too_large(max_bytes: int) -> ProfileError:
     return ProfileError(f"larger than the limit of {max_bytes / 2**20:,.0f} MiB", "limit")
 
 
-def _read_all(file: io.BufferedIOBase, max_bytes: int) -> bytes:
+def _read_rest(head: bytes, file: io.BufferedIOBase, max_bytes: int) -> bytes:
     whole = io.BytesIO()
+    whole.write(head)
     while block := file.read(1 << 20):  # read(max_bytes) would reserve that much at once
         if whole.tell() + whole.write(block) > max_bytes:
             raise _too_large(max_bytes)
@@ -61,6 +79,7 @@ def _from_binary(data: bytes, name: str) -> tuple[Kind, Any]:
     message = wire.try_parse(space.MESSAGE, data)
     if message and any(space.PLANE_NAME.match(plane.name) for plane in message.planes):
         return "trace", message
+    is_broken = message is None and data.startswith(b"\n")
     if space.PLANE_NAME.search(data[:64]) and data.startswith(b"\n"):
         raise ProfileError("a trace that is cut off", "cut_off")
     message = wire.try_parse(dump.MESSAGE, data)
@@ -71,7 +90,9 @@ def _from_binary(data: bytes, name: str) -> tuple[Kind, Any]:
         return "op_profile", message
     if _OP_PROFILE_START.search(data[:32]) and data[:1] in b'\n"':
         raise ProfileError("an op profile that is cut off", "cut_off")
-    if name.endswith(".hlo_execution_profile_data") and data.startswith(b"\n"):
+    if is_broken and name.endswith(TRACE_SUFFIXES):
+        raise ProfileError("a trace that is cut off", "cut_off")
+    if name.removesuffix(".gz").endswith(".hlo_execution_profile_data") and data.startswith(b"\n"):
         raise ProfileError("an HLO profile dump that is cut off", "cut_off")
     raise ProfileError(_FOREIGN)
 
@@ -80,13 +101,7 @@ def _has_a_tree(message: Any) -> bool:
     return any(root.metrics.ListFields() for root in (message.by_category, message.by_program))
 
 
-def _from_json(data: bytes, start: str) -> Any:
-    if '"traceEvents"' in start:
-        raise ProfileError("a timeline for a trace viewer: give the .xplane.pb file beside it")
-    if '"total_seconds"' in start:
-        raise ProfileError("a report from --json: save a profile with --export to read it again")
-    if len(data) > MAX_JSON_BYTES:
-        raise _too_large(MAX_JSON_BYTES)
+def _from_json(data: bytes) -> Any:
     message = message_class(op_profile.MESSAGE)()
     try:
         if isinstance(tree := json.loads(data, parse_constant=lambda _: "NaN"), dict):

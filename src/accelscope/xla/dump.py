@@ -29,6 +29,8 @@ def read(message: Any, peaks: Peaks) -> Profile:
         for info, spent in zip(infos, cycles, strict=True)
     ]
     note = "the dump has cycles but no clock rate" if total else "the dump's counters are all 0"
+    if not counters:
+        note = "the dump has no counters"
     return Profile(
         trees.by_category(leaves),
         trees.by_program(leaves, {}),

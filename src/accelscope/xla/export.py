@@ -5,6 +5,7 @@ from pathlib import Path
 
 from google.protobuf import json_format
 
+from accelscope.xla.captures import TRACE_SUFFIXES
 from accelscope.xla.errors import ProfileError
 from accelscope.xla.profile import Profile, to_message
 
@@ -12,6 +13,8 @@ from accelscope.xla.profile import Profile, to_message
 def export(profile: Profile, path: Path) -> None:
     """As JSON for a name that ends in .json or .json.gz, else as binary."""
     name = path.name.lower()
+    if name.endswith(TRACE_SUFFIXES):
+        raise ProfileError(f"{path} is the name of a trace: an op profile needs another")
     if name.removesuffix(".gz").endswith(".json"):
         roots = filter(None, (profile.by_category, profile.by_program))
         if any(root.time_ratio is not None for root in roots):

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from accelscope.xla import contents, dump, op_profile
-from accelscope.xla.captures import find_captures, newest
+from accelscope.xla.captures import find_captures
 from accelscope.xla.errors import ProfileError
+from accelscope.xla.figures import ratio
 from accelscope.xla.profile import Profile
 from accelscope.xla.roofline import Peaks
 from accelscope.xla.trace import space
@@ -17,6 +18,8 @@ from accelscope.xla.trace.tally import Tally
 
 MAX_FILE_BYTES = 2047 << 20  # a protobuf message cannot reach 2 GiB
 
+_BEATEN_BY = 1.05  # a chip can run a little above its nominal clock
+_NOTABLE_RATIO = 0.1  # below it are the starts of asynchronous copies, which take next to no time
 _NO_XLA = "a trace with no XLA operations: nothing compiled by XLA ran while it was captured"
 
 
@@ -34,7 +37,15 @@ def load_profile(
     peaks = given.over(Peaks())
     if given.count(None) != peaks.count(None):
         raise ValueError("a peak has to be a number from 1 to 1e30")
+    if not os.fspath(path):  # an unset variable, which Path would take for the current folder
+        raise ProfileError("the path of a profile is empty", "unreadable")
     path = Path(path)
+    with suppress(MemoryError):
+        return _load(path, peaks)
+    raise ProfileError(f"{path}: there is not enough memory to read it", "limit")
+
+
+def _load(path: Path, peaks: Peaks) -> Profile:
     if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises where a parent is closed
         return load_files([path], peaks)
     try:
@@ -43,7 +54,7 @@ def load_profile(
         raise ProfileError(f"{path}: {error.strerror}", "unreadable") from None
     if not captures:
         raise ProfileError(f"{path}: no .xplane.pb file in this folder or below it")
-    capture = newest(captures)
+    capture = captures[0]
     profile = load_files([trace.path for trace in capture.traces], peaks)
     if len(captures) == 1:
         return profile
@@ -60,9 +71,8 @@ def load_files(paths: Sequence[Path], peaks: Peaks, max_bytes: int = MAX_FILE_BY
             if kind != "trace":
                 if len(paths) > 1:
                     raise ProfileError("not a trace, unlike the files beside it")
-                return _with_operations(
-                    dump.read(message, peaks) if kind == "dump" else _op_profile(message, peaks)
-                )
+                read = dump.read if kind == "dump" else _op_profile
+                return _doubting_the_peaks(_with_operations(read(message, peaks)))
             if space.read(message, tally):
                 has_xla = True
             else:
@@ -70,7 +80,7 @@ def load_files(paths: Sequence[Path], peaks: Peaks, max_bytes: int = MAX_FILE_BY
             del message
     if not has_xla:
         raise ProfileError(f"{paths[0].parent if paths[1:] else paths[0]}: {_NO_XLA}", "no_xla")
-    return tally.profile(peaks)
+    return _doubting_the_peaks(tally.profile(peaks))
 
 
 @contextmanager
@@ -90,3 +100,18 @@ def _with_operations(profile: Profile) -> Profile:
     if not profile.instructions:
         raise ProfileError("a profile with no XLA operations", "no_xla")
     return profile
+
+
+def _doubting_the_peaks(profile: Profile) -> Profile:
+    beaten = sum(
+        info.seconds
+        for info in profile.instructions
+        if info.seconds and (info.optimal_seconds or 0) > info.seconds * _BEATEN_BY
+    )
+    if (share := ratio(beaten, profile.busy_seconds) or 0) < _NOTABLE_RATIO:
+        return profile
+    note = (
+        f"{share:.0%} of the busy time is in operations that beat their bound: "
+        "a peak is too low, or their data was in a cache"
+    )
+    return replace(profile, notes=(*profile.notes, note))

@@ -8,6 +8,7 @@ from typing import Any
 from accelscope.xla.instruction import HloInstructionInfo
 
 IDLE = "IDLE"
+UNNAMED = "unnamed"  # a program of which only the id is known
 
 _PROGRAM = re.compile(r"(.*)\((\d{1,20})\)", re.DOTALL | re.ASCII)
 

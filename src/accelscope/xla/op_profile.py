@@ -1,11 +1,12 @@
 """Trees to and from xprof's op profile message."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from accelscope.xla.figures import PICOSECONDS, plausible, ratio
 from accelscope.xla.instruction import HloInstructionInfo
-from accelscope.xla.node import IDLE, Node, split_program
-from accelscope.xla.roofline import Peaks, bounded, counted_flops
+from accelscope.xla.node import IDLE, UNNAMED, Node, split_program
+from accelscope.xla.roofline import Peaks, bounded, counted_bytes, counted_flops
 
 MESSAGE = "accelscope.op_profile.Profile"
 
@@ -15,15 +16,34 @@ _MAX_OCCURRENCES = 2**32 - 1
 
 def read(message: Any, given: Peaks) -> tuple[Node | None, Node | None, Peaks]:
     """The trees by category and by program, and the peaks that their bounds rest on."""
-    peaks = given.over(_peaks(message.by_program.metrics)).over(_peaks(message.by_category.metrics))
+    peaks = given.over(implied_peaks(message))
     names = [child.name for child in message.by_program.children if child.name != IDLE]
     reader = _Reader(peaks, {split_program(name)[1]: name for name in names})
     by_category = by_program = None
     if message.HasField("by_category"):
         by_category = reader.node(message.by_category)
-    if message.HasField("by_program"):
+    if split_program(message.by_program.name)[1]:  # a root can collapse into its only child
+        program = reader.node(message.by_program, message.by_program.name)
+        by_program = replace(program, name="by_program", children=(program,), occurrences=None)
+    elif message.HasField("by_program"):
         by_program = reader.node(message.by_program, holds_programs=True)
     return by_category, by_program, peaks
+
+
+def merge(other: Any, into: Any) -> None:
+    """As protobuf does, but a root's figure that is replaced leaves nothing of the old one."""
+    for tree in ("by_category", "by_program"):
+        new, old = getattr(other, tree).metrics, getattr(into, tree).metrics
+        stale = ["bf16_flops"] if new.HasField("raw_flops") else []
+        if _bytes(new) is not None:  # protobuf appends to these, and only the first entry is read
+            stale += ["raw_bytes_accessed_array", "bandwidth_utils"]
+        for field in stale:
+            old.ClearField(field)
+    into.MergeFrom(other)
+
+
+def implied_peaks(message: Any) -> Peaks:
+    return _peaks(message.by_program.metrics).over(_peaks(message.by_category.metrics))
 
 
 def _peaks(root: Any) -> Peaks:
@@ -57,6 +77,10 @@ def _flops(metrics: Any) -> float | None:
     return 0.0 if is_zero else _given(metrics, "raw_flops")
 
 
+def _of_a_parent(cost: float | None, parts: list[float | None]) -> float | None:
+    return None if cost == 0 and set(parts) == {None} else cost
+
+
 class _Reader(NamedTuple):
     peaks: Peaks
     programs: dict[int, str]
@@ -71,13 +95,15 @@ class _Reader(NamedTuple):
         if message.name == IDLE:
             return Node(IDLE, seconds=seconds, time_ratio=self._share(metrics, seconds))
         is_operation = message.HasField("xla") and not message.name.endswith(_DUPLICATES)
-        flops = _flops(metrics)
+        flops, byte_count = _flops(metrics), _bytes(metrics)
         if is_operation:
             flops = counted_flops(xla.category, flops)
-        elif flops == 0 and children and all(child.flops is None for child in children):
-            flops = None
+            byte_count = counted_bytes(xla.category, flops, byte_count)
+        else:
+            flops = _of_a_parent(flops, [child.flops for child in children])
+            byte_count = _of_a_parent(byte_count, [child.bytes_accessed for child in children])
         bf16_flops = None if flops is None else _given(metrics, "bf16_flops") or flops
-        byte_count, occurrences = _bytes(metrics), metrics.occurrences or None
+        occurrences = metrics.occurrences or None
         instruction = None
         if is_operation:
             instruction = HloInstructionInfo(
@@ -106,7 +132,7 @@ class _Reader(NamedTuple):
         )
 
     def _program(self, number: int) -> str:
-        return self.programs.get(number, f"unnamed({number})" if number else "")
+        return self.programs.get(number, f"{UNNAMED}({number})" if number else "")
 
     @staticmethod
     def _share(metrics: Any, seconds: float | None) -> float | None:

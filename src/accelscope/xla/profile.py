@@ -109,7 +109,8 @@ class Profile:
 
     @property
     def _root(self) -> Node:
-        return self.by_program or self.by_category or Node()
+        roots = [root for root in (self.by_program, self.by_category) if root is not None]
+        return next((root for root in roots if working(root)), roots[0] if roots else Node())
 
     @property
     def _idle(self) -> Node:
@@ -134,12 +135,17 @@ class Profile:
         """A copy merged as protobuf does: values are replaced, and children appended."""
         other = wire.parse(op_profile.MESSAGE, data, delimited)
         message = to_message(self)
-        message.MergeFrom(other)
-        by_category, by_program, peaks = op_profile.read(message, _peaks(self))
+        op_profile.merge(other, message)
+        given = op_profile.implied_peaks(other).over(_peaks(self))
+        by_category, by_program, peaks = op_profile.read(message, given)
+
+        def changes(tree: str) -> bool:
+            return other.HasField(tree) or peaks != _peaks(self).over(Peaks())
+
         return replace(
             self,
-            by_category=by_category if other.HasField("by_category") else self.by_category,
-            by_program=by_program if other.HasField("by_program") else self.by_program,
+            by_category=by_category if changes("by_category") else self.by_category,
+            by_program=by_program if changes("by_program") else self.by_program,
             device_type=message.device_type,
             peak_flops_per_second=peaks.flops_per_second,
             peak_bytes_per_second=peaks.bytes_per_second,

@@ -57,3 +57,8 @@ def _transfers(info: HloInstructionInfo) -> bool:
 def counted_flops(category: str, flops: float | None) -> float | None:
     """XLA gives 0 for a library call or a custom kernel that it cannot see into."""
     return None if flops == 0 and category == "custom-call" else flops
+
+
+def counted_bytes(category: str, flops: float | None, byte_count: float | None) -> float | None:
+    """Beside unknown FLOPs, such a call's 0 bytes are no count either."""
+    return byte_count if flops is not None else counted_flops(category, byte_count)

@@ -40,10 +40,16 @@ def summarize(profile: Profile) -> Summary:
 
 
 def seconds_by_limit(profile: Profile) -> dict[str, float]:
-    return {
+    """They add up to the busy time: what xprof has pruned from an op profile is unknown."""
+    if profile.busy_seconds is None:
+        return {}
+    known = {
         limit: seconds_sum(i.seconds for i in profile.instructions if i.limit == limit) or 0.0
         for limit in get_args(Limit)
+        if limit != "unknown"
     }
+    rest = seconds_sum([profile.busy_seconds, *(-each for each in known.values())])
+    return known | {"unknown": max(0.0, rest or 0.0)}
 
 
 def sentence(text: str, length: int = MAX_SENTENCE_CHARACTERS) -> str:

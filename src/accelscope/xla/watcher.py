@@ -97,7 +97,10 @@ class Watcher:
         sink.source_status(self.name, failure)
 
     async def _take(self, capture: Capture, sink: Sink) -> bool:
-        answer = await process.parse(capture, self._settings)
+        try:
+            answer = await process.parse(capture, self._settings)
+        except OSError as error:  # out of memory or processes, as a busy host can be
+            answer = Refusal("unreadable", f"{capture.folder}: cannot start the parser: {error}")
         if isinstance(answer, Refusal):
             sink.increase(metrics.CAPTURES, (answer.reason,), 1)
             log.warning("Left out an XLA capture: %s", answer.message)

@@ -29,6 +29,8 @@ def parse(name: str, data: Encoded, delimited: bool) -> Any:
         message = proto.parse_length_prefixed(kind, stream)
     except (DecodeError, ValueError, OverflowError):
         raise ProfileError("the message is cut off, or of another type") from None
+    except MemoryError:  # a file reserves the stated length before it reads
+        raise ProfileError("the message is cut off, or too long for the memory", "limit") from None
     if message is None:
         raise EOFError("no message is left")
     return message

@@ -29,15 +29,39 @@ def read(plane: Plane, programs: Programs, tally: Tally) -> None:
         if _shows_its_body(program, name, seen[program])
     }
     infos = [program.describe(name, scale_precision=False) for program, name in events.operations]
-    for intervals in events.by_device():
+    for device, intervals in events.by_device():
         spent, covered = timeline.times(intervals, containers)
         # Operations that run at once queue for the same threads, so their own lengths overlap.
         spent |= timeline.shared_times(each for each in intervals if each[2] not in containers)
         tally.add_device(Chip("CPU"), timeline.extent(intervals), covered)
-        for number, count in Counter(each[2] for each in intervals).items():
+        counts = Counter(each[2] for each in intervals)
+        named = {events.operations[number]: count for number, count in counts.items()}
+        runs = Counter(p for p, on, run_id in events.runs if on == device and run_id is not None)
+        for number, count in counts.items():
             info = costing(infos[number], 0.0) if number in containers else infos[number]
-            tally.add(info, spent[number], count)
+            program, name = events.operations[number]
+            if info.category != "sort":
+                tally.add(info, spent[number], count)
+            elif executions := _sort_executions(program, name, named, runs[program]):
+                tally.add(info, spent[number], min(count, executions))
+            else:
+                tally.add(costing(info, None), spent[number], count)
     tally.runs.update(program.name for program, _, run_id in events.runs if run_id is not None)
+
+
+def _sort_executions(
+    program: Program, name: str, counts: dict[tuple[Program, str], int], runs: int
+) -> int:
+    """A sort's copies of its operands are events under its name, so its own count is too high.
+
+    It runs as often as its computation does. 0 where nothing tells how often that is.
+    """
+    op = program.module.find(name)
+    assert op is not None
+    if runs and program.module.is_in_entry(op):
+        return runs
+    others = (each for each in op.computation.ops.values() if each.opcode != "sort")
+    return max((counts.get((program, each.message.name), 0) for each in others), default=0)
 
 
 def _shows_its_body(program: Program, name: str, seen: set[str]) -> bool:
@@ -90,11 +114,12 @@ class _Events:
             else:
                 others.add(kind)
 
-    def by_device(self) -> Iterator[list[timeline.Interval]]:
+    def by_device(self) -> Iterator[tuple[object, list[timeline.Interval]]]:
         """An operation that hands its work to the thread pool lasts until its end marker."""
         ends = self._ends
-        for started in self._started.values():
-            yield sorted(
+        for device, started in self._started.items():
+            intervals = (
                 (start, min(-length, start - ends.get(link, start)), number)
                 for start, length, number, link in started
             )
+            yield device, sorted(intervals)

@@ -6,7 +6,7 @@ from typing import Any
 
 from accelscope.proto import message_class
 from accelscope.xla.hlo.program import Program
-from accelscope.xla.node import split_program
+from accelscope.xla.node import UNNAMED, split_program
 
 
 def text(raw: bytes) -> str:
@@ -84,5 +84,5 @@ class Programs:
 
 def program_name(stats: dict[str, Any]) -> str:
     """As the metadata plane spells it, from an event's stats."""
-    module, number = str(stats.get("hlo_module") or "unnamed"), stats.get("program_id")
+    module, number = str(stats.get("hlo_module") or UNNAMED), stats.get("program_id")
     return f"{module}({number % 2**64})" if isinstance(number, int) else module

@@ -10,8 +10,8 @@ from accelscope.xla import chips, wire
 from accelscope.xla.figures import plausible
 from accelscope.xla.hlo import opcodes
 from accelscope.xla.instruction import HloInstructionInfo
-from accelscope.xla.node import split_program
-from accelscope.xla.roofline import counted_flops
+from accelscope.xla.node import UNNAMED, split_program
+from accelscope.xla.roofline import counted_bytes, counted_flops
 from accelscope.xla.trace import timeline
 from accelscope.xla.trace.planes import Plane, Programs, text
 from accelscope.xla.trace.tally import Tally, costing
@@ -94,19 +94,20 @@ def _describe(
         stats[key] = (plausible(stats.get(key)) or 0) + cost
     number = stats.get("program_id")
     number = number % 2**64 if isinstance(number, int) else 0
-    program = names.get(number, f"unnamed({number})")
+    program = names.get(number, f"{UNNAMED}({number})")
     name = text(metadata.display_name or metadata.name).partition(" = ")[0].removeprefix("%")
     if "flops" in stats:
         category = str(stats.get("hlo_category") or "unknown")
         bf16_flops = plausible(stats["flops"])
         flops = counted_flops(category, plausible(stats.get("model_flops")) or bf16_flops)
+        byte_count = _memory_bytes(stats, "bytes_accessed" in extra)
         info = HloInstructionInfo(
             short_name=name,
             category=category,
             program=program,
             flop_count=flops,
             bf16_flop_count=flops and (bf16_flops or flops),
-            bytes_accessed=_memory_bytes(stats, "bytes_accessed" in extra),
+            bytes_accessed=counted_bytes(category, flops, byte_count),
         )
     else:
         info = programs[program].describe(name, scale_precision=False)
