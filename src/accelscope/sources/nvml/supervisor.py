@@ -128,7 +128,8 @@ class Supervisor:
                     self._rescan.reset()
                 continue
             await asyncio.sleep(self._rescan.take() - self._settings.rescan_interval)
-            trials: list[int | None] = [*self._quarantine.indexes] or [None]
+            # First with no GPU on trial, whose crash could hide another that has come back.
+            trials = [None, *self._quarantine.indexes]
             if any([await self._finds_more(watch, on_trial) for on_trial in trials]):
                 return _FOUND
             absent_at = time.monotonic()
