@@ -51,7 +51,7 @@ spec:
                 fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
             - {name: ACCELSCOPE_TPU_SLICE, value: $(NAMESPACE)/$(JOB)}
             - {name: ACCELSCOPE_TPU_TOPOLOGY, value: *topology}
-            - {name: ACCELSCOPE_TPU_DEVICE_PLUGIN_ADDRESS, value: "$(NODE_IP):2112"}
+            - {name: ACCELSCOPE_TPU_DEVICE_PLUGIN_ADDRESS, value: "[$(NODE_IP)]:2112"}
           ports:
             - {name: accelscope, containerPort: 10090}
           # No readiness probe: it would let telemetry take the worker's name out of DNS.

@@ -209,6 +209,7 @@ def _distributions() -> Row:
 
 def _slices() -> Row:
     hosts = Scope('slice!=""')("tpu_slice_hosts")
+    duty = Scope('instance=~"$instance"', 'kind="tpu"').utilization()
     return Row("TPU slices", [
         listing(
             "Hosts of each slice", "All named slices, whichever nodes are selected.", "slice",
@@ -219,7 +220,7 @@ def _slices() -> Row:
         graph(
             "Duty cycle by slice", "The mean of each slice's chips.", RATIO,
             Line(
-                f"avg by (slice) ({of.utilization()} * on (instance) group_left (slice) "
+                f"avg by (slice) ({duty} * on (instance) group_left (slice) "
                 f"max by (instance, slice) ({of('tpu_info')}))",
                 "{{slice}}",
             ),

@@ -148,8 +148,9 @@ def test_on_tpu_nodes_it_needs_nothing_of_nvidias_and_asks_the_nodes_device_plug
     assert re.findall(r'"key": "([^"]+)"', json.dumps(spec["affinity"])) == [
         "cloud.google.com/gke-tpu-accelerator"
     ]
-    env = environment(spec["containers"][0], {"status.hostIP": "127.0.0.7"})
-    assert effective(env)["tpu.device_plugin_address"] == "127.0.0.7:2112"
+    for node, address in ("127.0.0.7", "127.0.0.7:2112"), ("::1", "[::1]:2112"):
+        env = environment(spec["containers"][0], {"status.hostIP": node})
+        assert effective(env)["tpu.device_plugin_address"] == address
 
 
 def test_the_agent_watches_the_xla_volume_and_cannot_write_to_it():
@@ -177,13 +178,13 @@ def test_the_gke_sidecar_knows_its_slice_and_reads_its_chips(tmp_path):
     spec = job["spec"]["template"]["spec"]
     chips = spec["containers"][0]["resources"]["limits"]["google.com/tpu"]
     fields = {
-        "status.hostIP": "127.0.0.7",
+        "status.hostIP": "::1",
         "metadata.namespace": "team",
         "metadata.labels['batch.kubernetes.io/job-name']": job["metadata"]["name"],
         "metadata.annotations['batch.kubernetes.io/job-completion-index']": "2",
     }
     env = environment(spec["initContainers"][0], fields)
-    assert effective(env)["tpu.device_plugin_address"] == "127.0.0.7:2112"
+    assert effective(env)["tpu.device_plugin_address"] == "[::1]:2112"
     del env["ACCELSCOPE_TPU_DEVICE_PLUGIN_ADDRESS"]  # that port is not this test's
     values = {DUTY: 50.0, USED: 1, TOTAL: 4}
     replies = {name: gauges(dict.fromkeys(range(chips), each)) for name, each in values.items()}

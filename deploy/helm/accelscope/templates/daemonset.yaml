@@ -61,7 +61,7 @@ spec:
             {{- end }}
             {{- if .Values.tpu.devicePlugin.enabled }}
             - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
-            - {name: ACCELSCOPE_TPU_DEVICE_PLUGIN_ADDRESS, value: "$(NODE_IP):{{ .Values.tpu.devicePlugin.port }}"}
+            - {name: ACCELSCOPE_TPU_DEVICE_PLUGIN_ADDRESS, value: "[$(NODE_IP)]:{{ .Values.tpu.devicePlugin.port }}"}
             {{- end }}
             {{- if .Values.xla.enabled }}
             - {name: ACCELSCOPE_XLA_WATCH, value: /profiles}
