@@ -40,6 +40,22 @@ nvml:
   # Where to look for libnvidia-ml.so.1, after LD_LIBRARY_PATH and before the system's folders.
   library_dirs: [/usr/lib/wsl/lib]
 
+# Who uses each GPU, and their shares of its energy and time. See docs/workloads.md.
+workloads:
+  enabled: true
+  # Also give each process's PID, name, memory and use, as series and in /api/v1/snapshot.
+  processes: false
+  # The most pairs of a GPU and a holder that have series, and the most processes that do.
+  limit: 256
+  # How long a finished workload's counters stay. From 1s to 24h.
+  keep_finished: 5m
+  # How often the kubelet and the job mapping are asked, from 100ms to 1h.
+  interval: 5s
+  # At this default, it is used only if the agent may enter its folder. null means never.
+  kubelet_socket: /var/lib/kubelet/pod-resources/kubelet.sock
+  # A folder with a file for each GPU, which lists its Slurm jobs. See docs/slurm.md.
+  job_mapping_dir: null
+
 control:
   # Where each agent puts its socket for `accelscope pause` and `resume`. {uid} is the user's id.
   # It must belong to that user, and no other may be able to write to it. null means no socket.
@@ -144,6 +160,8 @@ path:
   sysfs: /sys
   # The kernel's log, for the Xid errors that NVML misses. null means not to read it.
   kmsg: /dev/kmsg
+  # Holds the kubelet's pods and containers folders, whose names tell a process's pod.
+  logs: /var/log
 
 log:
   level: info  # debug, info, warn or error

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         SourceSnapshot,
         TPUTopology,
     )
+    from accelscope.model.workloads import Owner, ProcessSnapshot, WorkloadSnapshot
     from accelscope.xla.errors import ProfileError
     from accelscope.xla.instruction import HloInstructionInfo
     from accelscope.xla.load import load_profile
@@ -33,11 +34,14 @@ __all__ = [
     "HloInstructionInfo",
     "HostSnapshot",
     "Node",
+    "Owner",
+    "ProcessSnapshot",
     "Profile",
     "ProfileError",
     "Snapshot",
     "SourceSnapshot",
     "TPUTopology",
+    "WorkloadSnapshot",
     "__version__",
     "load_profile",
     "snapshot",
@@ -54,11 +58,14 @@ _HOMES = {
     "HloInstructionInfo": "xla.instruction",
     "HostSnapshot": "model.snapshot",
     "Node": "xla.node",
+    "Owner": "model.workloads",
+    "ProcessSnapshot": "model.workloads",
     "Profile": "xla.profile",
     "ProfileError": "xla.errors",
     "Snapshot": "model.snapshot",
     "SourceSnapshot": "model.snapshot",
     "TPUTopology": "model.snapshot",
+    "WorkloadSnapshot": "model.workloads",
     "load_profile": "xla.load",
     "snapshot": "agent",
 }

@@ -92,7 +92,7 @@ class Agent:
 
     def _families(self) -> tuple[Family, ...]:
         run = self._runs.get(os.getpid())
-        return (run and run.ask(Daemon.families, SCRAPE_GRACE_SECONDS)) or ()
+        return (run and run.ask(Daemon.collect, SCRAPE_GRACE_SECONDS)) or ()
 
 
 class _Run:

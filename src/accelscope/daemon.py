@@ -33,6 +33,7 @@ class Daemon:
         self._config = config
         self._started_at = time.monotonic()
         self.store = Store(config.histograms)
+        self.store.ledger.settings = config.workloads
         self._sources = RunningSources(self.store, self._take_datagram)
         self._endpoint: Endpoint | None = None
         self._applications: Applications | None = None
@@ -52,6 +53,12 @@ class Daemon:
     def families(self) -> tuple[Family, ...]:
         own = (*self.store.families(), *(self.xla.families if self.xla else ()))
         return own if self._applications is None else (*own, *self._applications.families())
+
+    def collect(self) -> tuple[Family, ...]:
+        """The families for a program's own registry, which counts as a scraper."""
+        families = self.families()
+        self.store.ledger.audience.note("collector", time.monotonic())
+        return families
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -85,6 +92,7 @@ class Daemon:
         apply_web = None if self._endpoint is None else await self._endpoint.prepare(config)
         sources = await asyncio.to_thread(self._sources.prepare, config)
         self._config = config
+        self.store.ledger.settings = config.workloads
         if apply_web is not None:
             apply_web()
         if self._applications is not None:

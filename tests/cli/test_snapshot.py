@@ -7,7 +7,8 @@ from tests.support.commands import COMMAND, accelscope
 
 def test_the_table_has_each_gpu_and_the_host_and_says_what_is_simulated():
     lines = accelscope("snapshot", "--demo", "--devices.exclude=1,2").stdout.splitlines()
-    assert [line.split()[1] for line in lines if line.startswith("gpu ")] == list("034567")
+    states = lines[: next(n for n, line in enumerate(lines) if line.startswith("host"))]
+    assert [line.split()[1] for line in states if line.startswith("gpu ")] == list("034567")
     assert any(line.startswith("host") for line in lines)
     assert "The accelerators are simulated." in map(str.strip, lines)
 

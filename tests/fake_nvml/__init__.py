@@ -9,6 +9,7 @@
             gpu.fail("nvmlDeviceGetFanSpeed", pynvml.NVML_ERROR_NO_PERMISSION)
             gpu.delay(EVERY_CALL, math.inf)
             gpu.heal()
+            gpu.run(Process(pid=4242, percent=60))  # tests/workloads/node.py has its /proc
             gpu.xid(79)  # see also unplug, slice, power_state and the driver's reload
 
 The driver takes the same `fail`, `delay`, `crash`, `heal` and `calls`, for all GPUs and for the
@@ -21,7 +22,7 @@ The fake checks the ABI and the control flow. Its behaviour is only what we beli
 """
 
 from tests.fake_nvml.cards import GEFORCE, H100, L40S
-from tests.fake_nvml.control import EVERY_CALL, FakeDriver, FakeGpu, Slice
+from tests.fake_nvml.control import EVERY_CALL, FakeDriver, FakeGpu, Process, Slice
 from tests.fake_nvml.library import CannotBuildError
 from tests.fake_nvml.waveforms import Waveform, recorded, square, steady
 
@@ -33,6 +34,7 @@ __all__ = [
     "CannotBuildError",
     "FakeDriver",
     "FakeGpu",
+    "Process",
     "Slice",
     "Waveform",
     "recorded",

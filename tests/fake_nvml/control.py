@@ -18,6 +18,7 @@ _UPTIME_US = 3_600_000_000
 _DEFAULT_POWER = steady(110)
 _MIG_KEYS = ("name", "uuid", "total", "used", "activity", "id")  # the id makes it appear
 _MIG_SLOTS = 7
+_PROCESS_KINDS = ("compute", "graphics", "mps", "ended")
 
 
 class Slice(NamedTuple):
@@ -28,6 +29,14 @@ class Slice(NamedTuple):
     total_mib: int
     used_mib: int
     activity: float = 1.0  # scales the GPU's GPM values
+
+
+class Process(NamedTuple):
+    pid: int
+    percent: int = 0
+    used_mib: int | None = 512  # None is "not available", as under WSL
+    gpu_instance: int = -1
+    kind: str = "compute"  # or graphics or mps, or ended: in the samples, and in no list
 
 
 def now_us():
@@ -86,6 +95,7 @@ class FakeGpu(_Scripted):
         self._shared = shared
         self._kernel = kernel
         self._slicings = count()
+        self.mig_uuids = {}  # by slot
         self.index = shared.gpu_count
         self.uuid = f"GPU-fa4e0000-0000-4000-8000-{self.index:012x}"
         self.bus_id = f"00000000:{0x18 + self.index:02X}:00.0"
@@ -94,6 +104,7 @@ class FakeGpu(_Scripted):
         own = {
             "uuid": self.uuid,
             "bus_id": self.bus_id,
+            "minor": self.index,
             "energy_since_us": booted_us,
             "buffer_epoch_us": time.time_ns() // 1000 - now_us(),
             "plugged_in": 1,
@@ -123,6 +134,22 @@ class FakeGpu(_Scripted):
             slot = self.bus_id[4:-2].lower()
             self._kernel.log(f"NVRM: Xid (PCI:{slot}): {code}, pid=7, name=python, channel 8")
 
+    def run(self, *processes):
+        """Have these processes and no others. The memory in use and the utilization follow."""
+        spare = 1 - self._table.process_list
+        target = self._table.process_lists[spare]
+        for number, it in enumerate(processes):
+            memory = -1 if it.used_mib is None else it.used_mib * MIB
+            kind = _PROCESS_KINDS.index(it.kind)
+            entry = state.Process(it.pid, it.percent, memory, it.gpu_instance, kind)
+            target.processes[number] = entry
+        target.count = len(processes)
+        self._table.process_list = spare
+        self.set(
+            utilization=min(100, sum(it.percent for it in processes)),
+            memory_used=sum(it.used_mib or 0 for it in processes) * MIB,
+        )
+
     def unplug(self):
         """Be lost for good to the processes that are attached, and unlisted for new ones."""
         self.set(plugged_in=0, unpluggings=self.get("unpluggings") + 1)
@@ -135,7 +162,9 @@ class FakeGpu(_Scripted):
         self.set(mig_mode=1, **{f"mig{slot}_id": None for slot in range(_MIG_SLOTS)})
         for slot, it in enumerate(slices):
             if it is not None:
-                name, uuid = f"NVIDIA H100 MIG {it.profile}", f"MIG-{next(self._slicings)}"
+                name = f"NVIDIA H100 MIG {it.profile}"
+                uuid = f"MIG-fa4e0000-0000-5000-{self.index:04x}-{next(self._slicings):012x}"
+                self.mig_uuids[slot] = uuid
                 values = name, uuid, it.total_mib * MIB, it.used_mib * MIB, it.activity, it[0]
                 self.set(**{f"mig{slot}_{k}": v for k, v in zip(_MIG_KEYS, values, strict=True)})
 

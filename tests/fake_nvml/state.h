@@ -4,8 +4,8 @@
 #pragma once
 #include <stdint.h>
 
-enum { MAX_GPUS = 16, MAX_SLOTS = 256, MAX_PLAYS = 64, MAX_STEPS = 1 << 18, CRASH = -1 };
-enum { MAX_XIDS = 1024 };
+enum { MAX_GPUS = 80, MAX_SLOTS = 256, MAX_PLAYS = 64, MAX_STEPS = 1 << 18, CRASH = -1 };
+enum { MAX_XIDS = 1024, MAX_PROCESSES = 64 };
 
 /* A value, or the script of a function. */
 typedef struct {
@@ -26,7 +26,18 @@ typedef struct {
 } Play;
 
 typedef struct {
+    int64_t pid, percent, memory, gpu_instance, kind;
+} Process;
+
+typedef struct {
+    int64_t count;
+    Process processes[MAX_PROCESSES];
+} ProcessList;
+
+typedef struct {
     int64_t slot_count, play_count, xid_count;
+    int64_t process_list; /* which of the two is in force; the other is being written */
+    ProcessList process_lists[2];
     int64_t xids[MAX_XIDS];
     Slot slots[MAX_SLOTS];
     Play plays[MAX_PLAYS];

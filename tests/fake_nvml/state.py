@@ -30,9 +30,18 @@ class Play(Structure):
     )
 
 
+class Process(Structure):
+    _fields_ = _fields(c_int64, "pid", "percent", "memory", "gpu_instance", "kind")
+
+
+class ProcessList(Structure):
+    _fields_ = (("count", c_int64), ("processes", Process * 64))
+
+
 class Table(Structure):
     _fields_ = (
-        *_fields(c_int64, "slot_count", "play_count", "xid_count"),
+        *_fields(c_int64, "slot_count", "play_count", "xid_count", "process_list"),
+        ("process_lists", ProcessList * 2),
         ("xids", c_int64 * 1024),
         ("slots", Slot * 256),
         ("plays", Play * 64),
@@ -43,7 +52,7 @@ class State(Structure):
     _fields_ = (
         *_fields(c_int64, "gpu_count", "step_count"),
         ("driver", Table),
-        ("gpus", Table * 16),
+        ("gpus", Table * 80),
         ("steps", Step * 2**18),
     )
 

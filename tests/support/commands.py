@@ -34,8 +34,12 @@ def accelscope(*args, env=None, command=COMMAND, **options):
 
 
 def _own_paths(folder):
-    """No test reads this machine's kernel log, or meets the socket of a real agent."""
-    return {"ACCELSCOPE_PATH_KMSG": os.devnull, "ACCELSCOPE_CONTROL_DIRECTORY": f"{folder}/control"}
+    """No test reads this machine's kernel log, or meets a real agent or kubelet."""
+    return {
+        "ACCELSCOPE_PATH_KMSG": os.devnull,
+        "ACCELSCOPE_CONTROL_DIRECTORY": f"{folder}/control",
+        "ACCELSCOPE_WORKLOADS_KUBELET_SOCKET": "null",
+    }
 
 
 def _finish(command, env, options):

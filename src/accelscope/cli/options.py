@@ -40,9 +40,13 @@ SOURCE_FLAGS = (
     Flag("--replay.loop", "replay.loop", None, "Play it again when it ends."),
     Flag("--devices.include", "devices.include", "LIST", "Only these GPUs: indexes or UUIDs."),
     Flag("--devices.exclude", "devices.exclude", "LIST", "Not these GPUs."),
+    Flag("--workloads.processes", "workloads.processes", None, "Also report each GPU process."),
+    Flag("--workloads.kubelet-socket", "workloads.kubelet_socket", "PATH", "For pods' GPUs."),
+    Flag("--workloads.job-mapping-dir", "workloads.job_mapping_dir", "DIR", "For Slurm's GPUs."),
     Flag("--path.procfs", "path.procfs", "DIR", "Where procfs is. [default: /proc]"),
     Flag("--path.sysfs", "path.sysfs", "DIR", "Where sysfs is. [default: /sys]"),
     Flag("--path.kmsg", "path.kmsg", "FILE", "The kernel's log, for Xids. [default: /dev/kmsg]"),
+    Flag("--path.logs", "path.logs", "DIR", "The kubelet's log folders. [default: /var/log]"),
     Flag("--log.level", "log.level", "LEVEL", "debug, info, warn or error."),
     Flag("--log.format", "log.format", "FORMAT", "logfmt or json."),
 )

@@ -18,10 +18,11 @@ from accelscope.model.snapshot import Snapshot
 @click.option("--watch", is_flag=True, help="Keep printing, once an interval, until Ctrl-C.")
 @config_options(SOURCE_FLAGS)
 def snapshot(as_json: bool, watch: bool, **given: Any) -> None:
-    """Show the state of each GPU and of the host now."""
+    """Show the state of each GPU and of the host now, and who uses each GPU."""
     from accelscope.agent import Agent
 
-    config = load_config(given, {"log.level": "error"})  # the output itself gives the reasons
+    # The output itself gives the reasons.
+    config = load_config(given, {"log.level": "error", "workloads.processes": True})
     use_paths(config.path)
     set_up_logging(config.log)
     with Agent(without_listeners(config)) as agent:

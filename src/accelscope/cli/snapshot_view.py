@@ -12,6 +12,7 @@ from rich.text import Text
 
 from accelscope.cli.terminal import printable
 from accelscope.model.snapshot import STATE_FIELDS, HardwareUtilizationState, Snapshot
+from accelscope.model.workloads import ProcessSnapshot, WorkloadSnapshot
 
 _HEADINGS = ("Busy", "Memory", "Tensor", "Bandwidth", "Temp", "Power")
 _UNITS = ("%", "%", "%", "%", " C", " W")
@@ -33,7 +34,7 @@ def show(snapshots: Iterable[Snapshot], in_place: bool) -> None:
 
 
 def _draw(snapshot: Snapshot) -> Group:
-    table = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = _table()
     table.add_column("Device", no_wrap=True)
     table.add_column("Model", overflow="fold")
     for heading in _HEADINGS:
@@ -44,7 +45,40 @@ def _draw(snapshot: Snapshot) -> Group:
             name.append(f" {device.status}", style="dim" if device.status == "idle" else "bold red")
         table.add_row(name, Text(printable(device.model)), *_cells(device.state))
     table.add_row("host", "", *_cells(snapshot.host.state))
-    return Group(table, *(Text(printable(note), style="dim") for note in _notes(snapshot)))
+    notes = (Text(printable(note), style="dim") for note in _notes(snapshot))
+    return Group(table, *_users(snapshot), *notes)
+
+
+def _table() -> Table:
+    return Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+
+
+def _users(snapshot: Snapshot) -> Iterator[Table | str]:
+    """Each GPU's processes, and the holders that have none."""
+    table = _table()
+    table.add_column("Device", no_wrap=True)
+    table.add_column("PID", justify="right", no_wrap=True)
+    table.add_column("Process", no_wrap=True)
+    table.add_column("Owner", overflow="fold")
+    table.add_column("Busy", justify="right", no_wrap=True)
+    table.add_column("Memory", justify="right", no_wrap=True)
+    for device in snapshot.devices:
+        name, processes = f"{device.kind} {device.index}", device.processes or ()
+        for it in processes:
+            place = name if it.gpu_instance is None else f"{name} mig {it.gpu_instance}"
+            owner = "?" if it.owner is None else str(it.owner)
+            table.add_row(place, str(it.pid), Text(printable(it.name)), *_use(owner, it))
+        for each in device.workloads:
+            if all(it.owner != each.owner for it in processes):
+                table.add_row(name, "-", "-", *_use(str(each.owner), each))
+    if table.rows:
+        yield from ("", table)
+
+
+def _use(owner: str, it: ProcessSnapshot | WorkloadSnapshot) -> tuple[Text, str, str]:
+    busy = "-" if it.utilization is None else f"{it.utilization:.0f}%"
+    memory = "-" if it.memory_bytes is None else f"{it.memory_bytes / 2**20:,.0f} MiB"
+    return Text(printable(owner)), busy, memory
 
 
 def _cells(state: HardwareUtilizationState) -> list[str]:

@@ -26,7 +26,11 @@ _LISTENERS = (
     "control.directory",
 )
 # Keys and sections that decide which sockets are bound, or which machine the totals are of.
-_READ_ONCE = (*_LISTENERS, "demo", "replay.", "nvml.enabled", "tpu.", "host.enabled", "path.")
+_READ_ONCE = (
+    *_LISTENERS,
+    *("demo", "replay.", "tpu.", "path."),
+    *("nvml.enabled", "host.enabled", "workloads.enabled"),
+)
 
 ConfigSource = Mapping[str, Any] | str | PathLike[str] | None
 

@@ -55,6 +55,18 @@ class Tpu(Struct, frozen=True):
     slice: Annotated[str | None, optional(values.text)] = None
 
 
+class Workloads(Struct, frozen=True):
+    enabled: Switch = True
+    processes: Switch = False
+    limit: Annotated[int, number(int, 1, 100_000)] = 256
+    keep_finished: Annotated[float, Duration("1s", "24h")] = 300.0
+    interval: Annotated[float, Duration("100ms", "1h")] = 5.0
+    kubelet_socket: Annotated[str | None, optional(values.text)] = (
+        "/var/lib/kubelet/pod-resources/kubelet.sock"
+    )
+    job_mapping_dir: Annotated[str | None, optional(values.text)] = None
+
+
 class Control(Struct, frozen=True):
     directory: Annotated[str | None, optional(values.text)] = "/tmp/accelscope-{uid}"
 
@@ -122,6 +134,7 @@ class Paths(Struct, frozen=True):
     procfs: Text = "/proc"
     sysfs: Text = "/sys"
     kmsg: Annotated[str | None, optional(values.text)] = "/dev/kmsg"
+    logs: Text = "/var/log"
 
 
 class Log(Struct, frozen=True):
@@ -135,6 +148,7 @@ class Config(Struct, frozen=True):
     devices: Devices = Devices()
     nvml: Nvml = Nvml()
     tpu: Tpu = Tpu()
+    workloads: Workloads = Workloads()
     control: Control = Control()
     host: Host = Host()
     demo: Switch = False

@@ -134,7 +134,8 @@ def device(value: Any) -> int | str:
 
 
 def optional(parse: Parser[T]) -> Parser[T | None]:
-    return lambda value: None if value is None or value == "" else parse(value)
+    """A variable has to spell it out, since an empty one counts as not set."""
+    return lambda value: None if value in (None, "", "null") else parse(value)
 
 
 def list_of(parse: Parser[T]) -> Parser[tuple[T, ...]]:

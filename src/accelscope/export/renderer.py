@@ -15,8 +15,9 @@ _SLICE_SECONDS = 0.004
 
 
 class Body:
-    def __init__(self, plain: bytes) -> None:
+    def __init__(self, plain: bytes, viewed_at: float) -> None:
         self.plain = plain
+        self.viewed_at = viewed_at
 
     @cached_property
     def gzipped(self) -> bytes:
@@ -44,11 +45,11 @@ class Renderer:
         if self._viewed_at is None or (idle and now - self._viewed_at >= max_age):
             self._view, self._viewed_at, self._renders = tuple(self._families()), now, {}
         if form not in self._renders:
-            self._renders[form] = asyncio.create_task(_encode(form, self._view))
+            self._renders[form] = asyncio.create_task(_encode(form, self._view, self._viewed_at))
         return await asyncio.shield(self._renders[form])
 
 
-async def _encode(form: Format, families: Iterable[Family]) -> Body:
+async def _encode(form: Format, families: Iterable[Family], viewed_at: float) -> Body:
     parts = []
     yield_at = time.monotonic() + _SLICE_SECONDS
     for piece in itertools.chain.from_iterable(map(form.encode, families)):
@@ -56,4 +57,4 @@ async def _encode(form: Format, families: Iterable[Family]) -> Body:
         if time.monotonic() >= yield_at:
             await asyncio.sleep(0)
             yield_at = time.monotonic() + _SLICE_SECONDS
-    return Body(b"".join([*parts, form.ending]))
+    return Body(b"".join([*parts, form.ending]), viewed_at)

@@ -16,6 +16,7 @@ INFO = gauge(
     "driver_version",
     "source",
 )
+MINOR = gauge("device_minor_number", "The N of /dev/nvidiaN, which need not equal index.", *DEVICE)
 UP = gauge("device_up", "1 while the device answers. At 0 its gauges are withheld.", *DEVICE)
 STATUS = gauge(
     "device_status_info",

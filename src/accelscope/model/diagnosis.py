@@ -36,6 +36,7 @@ class DeviceDiagnosis:
     model: str
     pci_bus_id: str
     driver_version: str
+    minor: int | None
     status: str
     problem: Problem | None
     signals: list[SignalDiagnosis]

@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 from accelscope.model.device_metrics import MAX_MEMORY_BYTES
 from accelscope.model.metrics import Labels, Metric, Point
 from accelscope.model.snapshot import TPUTopology
+from accelscope.model.workloads import Allocation, Usage
 
 TICK_SECONDS = 1.0
 """Every device reports at least this often, whatever the interval: the driver buffers 2.4 s."""
@@ -48,6 +49,8 @@ class Identity:
     model: str = ""
     pci_bus_id: str = ""
     driver_version: str = ""
+    minor: int | None = None
+    """The N of /dev/nvidiaN."""
 
 
 def substitute_uuid(index: int, pci_bus_id: str = "") -> str:
@@ -72,6 +75,8 @@ class MigInstance:
     profile: str
     gauges: Gauges
     """Keyed as `device_metrics.MIG_SIGNALS` is."""
+    uuids: Sequence[str] = ()
+    """Of the MIG devices in it."""
 
 
 def memory_signals(used_bytes: float, total_bytes: float) -> dict[str, float]:
@@ -106,6 +111,8 @@ class DeviceReading:
     """Comes and goes with `gauges`."""
     is_idle: bool = False
     """The device is well, and has nothing to say until a workload runs."""
+    usage: Usage | None = None
+    """`None` from a source that cannot tell who uses its devices."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +137,9 @@ class Sink(Protocol):
         """Say whether the device's Xid errors would be noticed."""
 
     def put_xid(self, identity: Identity, code: int, witness: Witness) -> None: ...
+
+    def put_allocations(self, source: str, allocations: Sequence[Allocation]) -> None:
+        """Replace all that the source has given."""
 
     def put_topology(self, topology: TPUTopology) -> None: ...
 

@@ -128,6 +128,56 @@ NO_KERNEL_LOG = Reason(
     "To see the Xid errors that NVML misses, grant CAP_SYSLOG and, in a container, /dev/kmsg.",
 )
 
+_HOST_PIDS = "Run the agent with hostPID in Kubernetes, or with --pid=host in Docker."
+OWN_PID_NAMESPACE = Reason(
+    "pid_namespace", "processes outside the agent's PID namespace cannot be seen", _HOST_PIDS
+)
+HIDDEN_PROCESS = Reason(
+    "hidden_process",
+    "a GPU process is not in /proc",
+    "If it lasts, lift hidepid: under systemd, with the processes.conf drop-in. Check path.procfs.",
+)
+SLOW_PROCFS = Reason(
+    "no_answer", "reading /proc or the log folders blocks", "None, unless it lasts."
+)
+UNNAMED_POD = Reason(
+    "unnamed_pod",
+    "the log folders do not name the pod of a GPU process",
+    "Let the agent list /var/log/pods and /var/log/containers, or set path.logs.",
+)
+NO_PROCESS_LIST = Reason(
+    "no_process_list",
+    "the driver does not list the GPU's processes",
+    "Use driver 510 or later. For MIG in a container, set NVIDIA_MIG_MONITOR_DEVICES=all.",
+)
+NO_PROCESS_USE = Reason(
+    "no_process_use",
+    "several workloads share it, and the driver does not say which of them works",
+    "None: their energy is unattributed. Under MIG, give each workload its own instance.",
+)
+NO_KUBELET = Reason(
+    "no_kubelet",
+    "the kubelet's socket is missing",
+    "Mount the socket's folder, not the socket itself, or set workloads.kubelet_socket.",
+)
+KUBELET_DENIED = Reason(
+    "no_permission", "the kubelet's socket is closed to this user", "Run the agent as user 0."
+)
+KUBELET_NEEDS_GRPC = Reason(
+    "needs_grpcio",
+    "asking the kubelet needs grpcio",
+    "Install accelscope with its [kubernetes] extra.",
+)
+KUBELET_FAILS = Reason(
+    "kubelet_fails", "the kubelet gave no list", "If it lasts, check the kubelet."
+)
+SCHEDULER_SLOW = Reason("no_answer", "the allocations are slow to come", "None, unless it lasts.")
+JOB_FILES = Reason(
+    "job_files",
+    "the job mapping cannot be read",
+    "Check workloads.job_mapping_dir: a file for each GPU, with a job's id on each line.",
+)
+
 TPU_IDLE = Reason(
     "idle",
     "no workload holds the TPU",
@@ -138,14 +188,20 @@ TPU_GARBAGE = Reason(
     "garbled", "libtpu's service gave a garbled answer", "Check tpu.runtime_address."
 )
 TPU_LACKS_METRIC = Reason("unsupported", "not given by this libtpu", "Upgrade libtpu.")
-TPU_NOT_CUMULATIVE = Reason("unsupported", "libtpu's distribution is not cumulative")
-TPU_TOO_MANY = Reason("limit", "libtpu's distribution has too many series")
+TPU_NOT_CUMULATIVE = Reason(
+    "unsupported",
+    "libtpu's distribution is not cumulative",
+    "None: no histogram can be made of it.",
+)
+TPU_TOO_MANY = Reason(
+    "limit", "libtpu's distribution has too many series", "None: the limit is fixed."
+)
 TPU_UNMATCHED = Reason(
     "unmatched",
     "the workload's devices cannot be matched to chips",
     "Give the agent the workload's TPU_VISIBLE_CHIPS, or set devices.include.",
 )
-TPU_NO_SENSOR = Reason("unsupported", "no TPU reports it")
+TPU_NO_SENSOR = Reason("unsupported", "no TPU reports it", "None: libtpu has no such reading.")
 TPU_NO_CHIPS = Reason(
     "no_tpu", "sysfs shows no TPU", "Set path.sysfs or tpu.runtime_address, or tpu.enabled: false."
 )

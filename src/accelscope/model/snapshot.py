@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from accelscope.model.workloads import ProcessSnapshot, WorkloadSnapshot
+
 
 @dataclass(frozen=True, slots=True)
 class HardwareUtilizationState:
@@ -46,6 +48,10 @@ class DeviceSnapshot:
     state: HardwareUtilizationState
     missing: dict[str, str]
     """For each field of `state` that is `None`, the reason."""
+    workloads: tuple[WorkloadSnapshot, ...] = ()
+    """Its holders now."""
+    processes: tuple[ProcessSnapshot, ...] | None = None
+    """`None` unless `workloads.processes` is set."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +78,8 @@ class Snapshot:
 
     def to_dict(self) -> dict[str, Any]:
         """The form that `/api/v1/snapshot` serves."""
-        plain = asdict(self)
-        plain["devices"] = list(plain["devices"])
-        return plain
+        return asdict(self, dict_factory=_with_lists)
+
+
+def _with_lists(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in items}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from accelscope.model import reasons
 from accelscope.model.readings import DeviceReading, Gauges, Identity, Sink, Trace, memory_signals
 from accelscope.model.selection import DeviceSelection
+from accelscope.sources import demo_workloads
 from accelscope.sources.base import ticks
 from accelscope.sources.custody import Custody
 from accelscope.sources.demo_health import Health
@@ -83,6 +84,7 @@ class SimulatedGpu:
             "Simulated H100 80GB",
             f"00000000:{0x18 + 0x12 * index:02X}:00.0",
             "simulated",
+            index,
         )
         self._rng = random.Random(index)
         traffic = Traffic(send, index)
@@ -125,6 +127,9 @@ class SimulatedGpu:
             "buffer",
             Trace([now_us], [round(mean.busy_percent)], continues=continues),
             counts=self._health.counts(),
+            usage=demo_workloads.usage(
+                self.identity.index, self.identity.uuid, self._used_mib * _MIB, mean.busy_percent
+            ),
         )
 
     def _settled_celsius(self) -> float:

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from accelscope.config.schema import Config, Tpu
+from accelscope.config.schema import Config, Tpu, Workloads
 from accelscope.model.selection import DeviceSelection
 from accelscope.sources.base import Source
 from accelscope.sources.custody import Custody
+from accelscope.sources.schedulers.source import AllocationSource
 from accelscope.sources.tpu.chips import Chip, find_chips
 
 _TPU_VARIABLE = "TPU_ACCELERATOR_TYPE"
@@ -19,6 +20,17 @@ _TPU_VARIABLE = "TPU_ACCELERATOR_TYPE"
 def _tpu_chips(sysfs: str) -> list[Chip]:
     """Looked for once, so that a reload neither adds a source nor reads sysfs on the loop."""
     return find_chips(Path(sysfs))
+
+
+def _schedulers(settings: Workloads) -> dict[str, object]:
+    wanted: dict[str, object] = {}
+    socket = settings.kubelet_socket
+    # Its folder, since the socket itself is gone while the kubelet restarts.
+    if socket and (socket != Workloads().kubelet_socket or os.access(Path(socket).parent, os.X_OK)):
+        wanted["kubelet"] = socket, settings.interval
+    if settings.job_mapping_dir is not None:
+        wanted["job_mapping"] = settings.job_mapping_dir, settings.interval
+    return wanted
 
 
 def source_settings(config: Config) -> dict[str, object]:
@@ -34,6 +46,8 @@ def source_settings(config: Config) -> dict[str, object]:
             wanted["tpu"] = config.interval, config.devices
         if config.nvml.enabled and not chips:
             wanted["nvml"] = config.interval, config.devices, config.nvml
+            if config.workloads.enabled:
+                wanted |= _schedulers(config.workloads)
     if config.host.enabled:
         wanted["host"] = config.interval, config.host
     if config.xla.watch is not None:
@@ -69,6 +83,14 @@ def make_source(
         from accelscope.sources.nvml.source import NvmlSource
 
         return NvmlSource(config, selection, custody, previous)
+    if name == "kubelet" and (socket := config.workloads.kubelet_socket):
+        from accelscope.sources.schedulers.kubelet import list_allocations
+
+        return AllocationSource(name, partial(list_allocations, socket), config.workloads.interval)
+    if name == "job_mapping" and (folder := config.workloads.job_mapping_dir):
+        from accelscope.sources.schedulers.job_files import JobFiles
+
+        return AllocationSource(name, JobFiles(folder).list_allocations, config.workloads.interval)
     if name == "xla":
         from accelscope.xla.watcher import Watcher
 

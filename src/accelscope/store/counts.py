@@ -54,6 +54,8 @@ class Counts:
         self._followers: dict[str, Follower] = {}
         self._newest: dict[str, float] = {}
         self._rejected: dict[str, float] = {}
+        self.rises: Mapping[str, float] = {}
+        """What the last `put` added to each counter."""
 
     def put(self, counts: Mapping[str, float], now: float) -> int:
         """Returns how many values were impossible."""
@@ -72,6 +74,7 @@ class Counts:
         for name, rise in rises.items():
             self._totals.increase(COUNTS[name].metric, self._labels + COUNTS[name].labels, rise)
             self._rejected.pop(name, None)
+        self.rises = rises
         self._newest.update(newest)
         self._rejected.update(rejected)
         return len(rejected)

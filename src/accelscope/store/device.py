@@ -26,6 +26,8 @@ from accelscope.store.counts import Counts
 from accelscope.store.gauges import Gap, GaugeSet
 from accelscope.store.totals import Totals
 from accelscope.store.xids import Xids
+from accelscope.workloads import metrics as workload_metrics
+from accelscope.workloads.ledger import Ledger
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +35,11 @@ _EXPECTED: tuple[Status, ...] = ("ok", "idle", "ended", "asleep", "paused")
 
 
 class Device:
-    def __init__(self, identity: Identity, totals: Totals) -> None:
+    def __init__(self, identity: Identity, totals: Totals, ledger: Ledger) -> None:
         self.identity = identity
         self._labels = (identity.kind, str(identity.index), identity.uuid)
         self._totals = totals
+        self._ledger = ledger
         self._status: Status = "unavailable"
         self._reason = reasons.STARTING.text
         self._is_new = True
@@ -69,6 +72,8 @@ class Device:
         self._totals.increase(table.REJECTED, self._labels, rejected)
         if reading.energy_joules is not None:
             self._totals.increase(table.ENERGY, self._labels, reading.energy_joules)
+        joules = self._counts.rises.get("energy_joules", reading.energy_joules)
+        self._ledger.put(self.identity, reading, joules)
         if reading.power is not None:
             self._add_power(self._within(reading.power, table.MAX_WATTS), reading.power_method)
         if reading.utilization_percent is not None:
@@ -79,10 +84,12 @@ class Device:
         self._set_status(status, reason)
         self._gauges, self._slow_gauges = GaugeSet(table.SIGNALS), GaugeSet(table.SIGNALS)
         self._instances = {}
+        self._ledger.lose_sight(self.identity.uuid)
 
     def expire(self, now: float) -> None:
         if self._is_up and now - self._heard_at > SILENCE_SECONDS:
             self._set_status("hung", f"{reasons.NO_ANSWER.text} for over {SILENCE_SECONDS:g} s")
+            self._ledger.lose_sight(self.identity.uuid)
         self._slow_gauges.expire(now)
         if self._gauges.expire(now):
             self._instances = {}
@@ -104,6 +111,8 @@ class Device:
             self._status,
             HardwareUtilizationState(**state),
             missing,
+            self._ledger.workloads(it.uuid),
+            self._ledger.processes(it.uuid),
         )
 
     def diagnosis(self) -> DeviceDiagnosis:
@@ -122,6 +131,8 @@ class Device:
     def points(self) -> Iterator[Point]:
         it, labels, is_up = self.identity, self._labels, self._is_up
         yield Point(table.INFO, (*labels, it.model, it.pci_bus_id, it.driver_version, it.source), 1)
+        if it.minor is not None:
+            yield Point(table.MINOR, labels, it.minor)
         yield Point(table.UP, labels, float(is_up))
         reason = "" if is_up else reasons.classify(self._reason).code
         yield Point(table.STATUS, (*labels, self._status, reason), 1)
@@ -153,6 +164,8 @@ class Device:
             yield from gauges.gaps(labels)
         yield from self._counts.gaps()
         yield from self.xids.gaps()
+        for reason in self._ledger.gaps(self.identity.uuid):
+            yield Gap(workload_metrics.ENERGY, self._labels, reason)
 
     def _set_status(self, status: Status, reason: str) -> None:
         is_new, self._is_new = self._is_new, False

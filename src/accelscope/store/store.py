@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from accelscope.config.schema import Histograms
+from accelscope.config.schema import Histograms, Workloads
 from accelscope.histogram.kernel import HistogramKernel
 from accelscope.model import agent_metrics, reasons
 from accelscope.model.diagnosis import Diagnosis, Problem, SourceDiagnosis
@@ -15,9 +15,11 @@ from accelscope.model.readings import DeviceReading, HostReading, Identity, Stat
 from accelscope.model.selection import DeviceSelection
 from accelscope.model.snapshot import Snapshot, SourceSnapshot, TPUTopology
 from accelscope.model.version import VERSION
+from accelscope.model.workloads import Allocation
 from accelscope.store.device import Device
 from accelscope.store.host import Host
 from accelscope.store.totals import Totals
+from accelscope.workloads.ledger import Ledger
 
 
 class Store:
@@ -25,6 +27,7 @@ class Store:
 
     def __init__(self, layouts: Histograms, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
+        self.ledger = Ledger(Workloads(), clock)
         self._totals = Totals(layouts)
         self._devices: dict[str, Device] = {}
         self._host = Host(self._totals)
@@ -65,6 +68,9 @@ class Store:
     def put_xid(self, identity: Identity, code: int, witness: Witness) -> None:
         self._device(identity).xids.put(code, witness)
 
+    def put_allocations(self, source: str, allocations: Sequence[Allocation]) -> None:
+        self.ledger.put_allocations(source, allocations)
+
     def put_topology(self, topology: TPUTopology) -> None:
         self._topology = topology
 
@@ -88,10 +94,12 @@ class Store:
         for name in stopped_sources:
             self._sources.pop(name, None)
             self._details.pop(name, None)
+            self.ledger.put_allocations(name, [])
         for uuid, device in list(self._devices.items()):
             if not selection.allows(device.identity.index, uuid):
                 del self._devices[uuid]
                 self._totals.forget("uuid", uuid)
+                self.ledger.forget(uuid)
 
     def tick(self) -> None:
         """Withhold what is overdue, and bin what has come in."""
@@ -99,6 +107,7 @@ class Store:
         for device in self._devices.values():
             device.expire(now)
         self._host.expire(now)
+        self.ledger.tick()
         self._totals.flush()
 
     def snapshot(self) -> Snapshot:
@@ -138,6 +147,7 @@ class Store:
             yield from points
         for device in self._ordered_devices():
             yield from device.points()
+        yield from self.ledger.points()
         yield from self._host.points()
 
     def _problems(self, source: str) -> dict[str, Problem]:
@@ -150,5 +160,5 @@ class Store:
 
     def _device(self, identity: Identity) -> Device:
         if identity.uuid not in self._devices:
-            self._devices[identity.uuid] = Device(identity, self._totals)
+            self._devices[identity.uuid] = Device(identity, self._totals, self.ledger)
         return self._devices[identity.uuid]

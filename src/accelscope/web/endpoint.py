@@ -28,7 +28,7 @@ class Endpoint:
         self._families = families
         self._process_families = ProcessFamilies()
         self._renderer = Renderer(self._all_families, config.interval)
-        routes = Routes(self._renderer, store.snapshot, first_poll)
+        routes = Routes(self._renderer, store.snapshot, first_poll, store.ledger.audience.note)
         self._gate = Gate(load_policy(config.web.config_file), routes, self._count_refusal)
         self._server = server.CappedServer(self._gate, config.web, self._count_drop)
         self._address: Address | None = None

@@ -24,7 +24,9 @@ class Routes:
         renderer: Renderer,
         snapshot: Callable[[], Snapshot],
         first_poll: Callable[[], Awaitable[None]],
+        note_scrape: Callable[[str, float], None],
     ) -> None:
+        self._note_scrape = note_scrape
         self._renderer = renderer
         self._snapshot = snapshot
         self._first_poll = first_poll
@@ -59,6 +61,9 @@ class Routes:
         await self._first_poll()
         form = negotiate(request.headers.get(hdrs.ACCEPT, ""))
         body = await self._renderer.render(form)
+        if request.method == hdrs.METH_GET:
+            scraper = f"{request.remote} {request.headers.get(hdrs.USER_AGENT, '')[:100]}"
+            self._note_scrape(scraper, body.viewed_at)
         headers = {"Content-Type": form.content_type, "Vary": "Accept, Accept-Encoding"}
         if accepts_gzip(request.headers.get(hdrs.ACCEPT_ENCODING, "")):
             return web.Response(body=body.gzipped, headers={**headers, "Content-Encoding": "gzip"})

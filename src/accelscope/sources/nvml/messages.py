@@ -21,6 +21,8 @@ class Orders(Struct, frozen=True):
     procfs: str
     sysfs: str
     let_sleep: bool
+    logs: str | None
+    """Where the kubelet's log folders are. None if processes are not to be read."""
     quarantined: tuple[int, ...] = ()
     """Indexes of GPUs that must not be touched."""
     take_turns_seconds: float = 0.0

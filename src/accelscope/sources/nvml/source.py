@@ -36,6 +36,7 @@ class NvmlSource:
             config.path.procfs,
             config.path.sysfs,
             config.nvml.let_sleep,
+            config.path.logs if config.workloads.enabled else None,
         )
 
     async def run(self, sink: Sink) -> None:

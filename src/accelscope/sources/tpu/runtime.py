@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -10,19 +9,14 @@ from google.protobuf.message import DecodeError
 
 from accelscope.config.values import Address
 from accelscope.model import reasons
-from accelscope.proto import message_class
+from accelscope.proto import message_class, rpc
 from accelscope.sources.tpu.replies import NoReplyError
 
 DEADLINE_SECONDS = 2.0
 
 _PROBE_SECONDS = 0.5
 _METHOD = "/tpu.monitoring.runtime.RuntimeMetricService/GetRuntimeMetric"
-_OPTIONS = (
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.service_config_disable_resolution", 1),
-    ("grpc.max_receive_message_length", 1 << 20),
-    ("grpc.use_local_subchannel_pool", 1),
-)
+_MAX_REPLY_BYTES = 1 << 20
 _REASONS = {
     grpc.StatusCode.DEADLINE_EXCEEDED: reasons.TPU_NO_ANSWER,
     grpc.StatusCode.NOT_FOUND: reasons.TPU_LACKS_METRIC,
@@ -32,8 +26,6 @@ _REASONS = {
 
 
 class GrpcRuntime:
-    """Not grpc.aio, whose one poller for the process would be shared with the user's own loop."""
-
     def __init__(self, address: Address) -> None:
         self._address = address._replace(host=address.host or "127.0.0.1")
         self._is_broken = False
@@ -47,19 +39,11 @@ class GrpcRuntime:
         if self._is_broken and not self._in_flight:
             self.close()
         if self._channel is None:
-            self._channel = grpc.insecure_channel(str(self._address), _OPTIONS)
-        loop, ended = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake(_: object) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(ended.set)
-
-        method: Any = self._channel.unary_unary(_METHOD)
-        call = method.future(self._request(metric_name=name).SerializeToString(), DEADLINE_SECONDS)
-        call.add_done_callback(wake)
+            self._channel = rpc.open_channel(str(self._address), _MAX_REPLY_BYTES)
+        request = self._request(metric_name=name).SerializeToString()
         self._in_flight += 1
         try:
-            await ended.wait()
+            call = await rpc.finished_call(self._channel, _METHOD, request, DEADLINE_SECONDS)
         finally:
             self._in_flight -= 1
         code = call.code()

@@ -17,6 +17,7 @@ from accelscope.model.readings import (
     Trace,
     longest_hold_seconds,
 )
+from accelscope.model.workloads import Usage
 from accelscope.sources.nvml.child import signals
 from accelscope.sources.nvml.child.driver import GPU_IS_LOST, Driver, DriverError
 from accelscope.sources.nvml.child.events import Events
@@ -25,9 +26,11 @@ from accelscope.sources.nvml.child.gpm import Gpm
 from accelscope.sources.nvml.child.mig import Mig
 from accelscope.sources.nvml.child.nvlink import NvLinks
 from accelscope.sources.nvml.child.power import PowerSampler
+from accelscope.sources.nvml.child.processes import Handles, Processes
 from accelscope.sources.nvml.child.signals import SignalReader, Values
 from accelscope.sources.nvml.child.throttle import Throttle
 from accelscope.sources.nvml.messages import Message, Orders, Polled, XidEvents
+from accelscope.workloads.owners import Owners, Roots
 
 # The compute capabilities of the chips with no memory of their own: Jetson TX1, TX2, Xavier, Orin,
 # Thor (10.1 before CUDA 13) and GB10. A refused memory query is no proof, since refusals can pass.
@@ -49,6 +52,7 @@ class Gpu:
         send: Callable[[Message], None],
     ) -> None:
         self._driver = driver
+        self._handle = handle
         self._identity = identity
         self._orders = orders
         capability = driver.call_or(None, "nvmlDeviceGetCudaComputeCapability", handle)
@@ -70,6 +74,10 @@ class Gpu:
         self._gpm = Gpm(driver, handle)
         is_sliced = driver.call_or([0], "nvmlDeviceGetMigMode", handle)[0] == 1
         self._mig = Mig(driver, handle) if is_sliced else None
+        self._processes = None
+        if orders.logs is not None:
+            owners = Owners(identity.uuid, Roots(orders.procfs, orders.sysfs, orders.logs))
+            self._processes = Processes(driver, handle, owners, is_sliced)
         self.power = PowerSampler(driver, handle, capability)
         self.mode_changed = False
         """MIG was turned on or off, which changes what the GPU supports: open it again."""
@@ -78,6 +86,8 @@ class Gpu:
         """Take what a first poll needs. True if that has to wait for GPM's shortest spacing."""
         self._events.drain()
         self._gpm.read({}, {})
+        if self._processes is not None:
+            self._processes.prime()
         if self._mig is not None:
             self._mig.read()
         return self._gpm.is_primed or self._mig is not None
@@ -104,6 +114,7 @@ class Gpu:
             with self._driver.timed_as("slow_signals"):
                 self._throttle.read_seconds(slow, slow_missing)
         instances = self._read_gauges(values, missing) if gauges_due else []
+        usage = self._read_usage(values, instances, slow_due)
         end = time.monotonic()
         if end - self._driver.failing_since > _ALL_FAIL_SECONDS:
             raise DriverError(GPU_IS_LOST, reasons.ALL_CALLS_FAIL)
@@ -118,6 +129,7 @@ class Gpu:
             slow_gauges=self._gauges(slow, slow_missing, slow_in) if slow_due else None,
             counts=counts,
             instances=instances,
+            usage=usage,
         )
         error = self._events.drain.error
         return Polled(
@@ -157,6 +169,19 @@ class Gpu:
         else:
             missing["mig_instances"] = str(self._mig.listing.error)
         return instances
+
+    def _read_usage(
+        self, values: Values, instances: list[MigInstance], slow_due: bool
+    ) -> Usage | None:
+        if self._processes is None:
+            return None
+        handles: Handles = {None: [self._handle]}
+        memory: object = values.get("memory_used_bytes")
+        if self._mig is not None:
+            handles = {number: list(each.values()) for number, each in self._mig.devices.items()}
+            used = [(it.uuids, it.gauges.values.get("memory_used_bytes")) for it in instances]
+            memory = used or None
+        return self._processes.read(handles, memory, bool(values.get("gpu_utilization")), slow_due)
 
     def _gauges(self, values: Values, missing: dict[str, str], next_in_seconds: float) -> Gauges:
         if self._mig is not None:

@@ -24,9 +24,14 @@ class Mig:
         self._handle = handle
         self._instances: dict[tuple[int, str], _Instance] = {}  # by id and UUID
         self.listing = Attempt(self._list)
+        self.devices: dict[int, dict[str, Any]] = {}
+        """The handles of the last read, by GPU instance and UUID."""
 
     def read(self) -> list[MigInstance]:
-        handles = self.listing() or {}
+        self.devices = self.listing() or {}
+        # The compute instances in a GPU instance share its memory, so the first stands for all.
+        firsts = {number: next(iter(each.items())) for number, each in self.devices.items()}
+        handles = {(number, uuid): handle for number, (uuid, handle) in firsts.items()}
         for key in self._instances.keys() - handles.keys():
             self._instances.pop(key).gpm.close()
         return [self._read(key, handle) for key, handle in handles.items()]
@@ -35,15 +40,15 @@ class Mig:
         while self._instances:
             self._instances.popitem()[1].gpm.close()
 
-    def _list(self) -> dict[tuple[int, str], Any]:
+    def _list(self) -> dict[int, dict[str, Any]]:
         call, refusal = self._driver.call, None
-        found: dict[int, tuple[str, Any]] = {}
+        found: dict[int, dict[str, Any]] = {}
         for slot in islice(range(call("nvmlDeviceGetMaxMigDeviceCount", self._handle)), _MAX_SLOTS):
             try:
                 device = call("nvmlDeviceGetMigDeviceHandleByIndex", self._handle, slot)
                 number = call("nvmlDeviceGetGpuInstanceId", device)
-                if number not in found:  # the compute instances in it share its memory
-                    found[number] = call("nvmlDeviceGetUUID", device), device
+                uuid = call("nvmlDeviceGetUUID", device)
+                found.setdefault(number, {})[uuid] = device
             except DriverError as error:
                 if error.ends_gpu:
                     raise
@@ -51,7 +56,7 @@ class Mig:
                     refusal = error
         if refusal is not None and not found:
             raise refusal
-        return {(number, uuid): device for number, (uuid, device) in found.items()}
+        return found
 
     def _read(self, key: tuple[int, str], device: Any) -> MigInstance:
         if key not in self._instances:
@@ -65,4 +70,5 @@ class Mig:
             found.pop("memory_utilization", None)
         instance = self._instances[key]
         instance.gpm.read(values, missing)
-        return MigInstance(key[0], instance.profile, Gauges(values, missing))
+        uuids = tuple(self.devices[key[0]])
+        return MigInstance(key[0], instance.profile, Gauges(values, missing), uuids)

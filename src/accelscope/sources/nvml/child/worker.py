@@ -111,6 +111,7 @@ class Worker:
             self._driver.call_or("", "nvmlDeviceGetName", handle),
             bus_id,
             self._driver_version,
+            self._driver.call_or(None, "nvmlDeviceGetMinorNumber", handle),
         )
 
     def _follow(self, gpu: Gpu) -> None:

@@ -1,0 +1,144 @@
+"""The processes on one GPU, with their use and their owners.
+
+Their use is read on each tick. Listing them is costly, so it waits for a sign of a change.
+"""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from accelscope.model import reasons
+from accelscope.model.workloads import ProcessSnapshot, Usage
+from accelscope.sources.nvml.child.driver import NOT_FOUND, Attempt, Driver, DriverError
+from accelscope.workloads.owners import Owners
+
+MAX_PROCESSES = 1024
+
+_COMPUTE = "nvmlDeviceGetComputeRunningProcesses_v3"
+_MPS = "nvmlDeviceGetMPSComputeRunningProcesses_v3"
+_GRAPHICS = "nvmlDeviceGetGraphicsRunningProcesses_v3"  # 4.5 ms on an RTX 4090: MangoHud#2104
+_OWNERS_PATIENCE_SECONDS = 0.25
+_MAX_MEMORY_BYTES = 2**48
+
+Handles = Mapping[int | None, Sequence[Any]]
+"""The GPU's under None, or each MIG instance's devices under its id."""
+
+
+class Processes:
+    def __init__(self, driver: Driver, handle: Any, owners: Owners, is_sliced: bool) -> None:
+        self._driver = driver
+        self._handle = handle
+        self._owners = owners
+        self._is_sliced = is_sliced
+        self._handles: Handles = {}
+        kinds = (_COMPUTE, _MPS) if is_sliced else (_COMPUTE, _MPS, _GRAPHICS)
+        self._lists = {name: Attempt(partial(self._list, name)) for name in kinds}
+        self._listed: dict[str, list[ProcessSnapshot]] = {}
+        self._samples = Attempt(self._read_samples)
+        self._newest_sample_us = 0
+        self._last_use: dict[int, float] = {}
+        self._unlisted: set[int] = set()
+        self._memory: object = None
+        self._known = Usage()
+        self._is_current = False
+        self._lookup: threading.Thread | None = None
+
+    def prime(self) -> None:
+        """Skip the samples that the driver has kept from before."""
+        if not self._is_sliced:
+            self._samples()
+
+    def read(self, handles: Handles, memory: object, is_busy: bool, list_all: bool) -> Usage:
+        """`memory` is the memory in use, which changes when a process comes or goes, or None."""
+        self._handles = handles
+        with self._driver.timed_as("processes"):
+            use = self._use(is_busy)
+            before = {each.pid: each for each in self._known.processes}
+            list_all |= bool(use and use.keys() - before.keys() - self._unlisted)
+            if list_all or not self._is_current or memory not in (None, self._memory):
+                self._refresh(list_all)
+                self._memory = self._memory if memory is None else memory
+        if use is None:
+            return self._known
+        processes = [replace(p, utilization=use.get(p.pid, 0.0)) for p in self._known.processes]
+        self._unlisted = use.keys() - {each.pid for each in processes}
+        for pid in sorted(self._unlisted):  # it has just ended, and did some of the work
+            ended = before.get(pid) or ProcessSnapshot(pid)
+            processes.append(replace(ended, memory_bytes=0.0, utilization=use[pid]))
+        return replace(self._known, processes=processes[:MAX_PROCESSES])
+
+    def _use(self, is_busy: bool) -> dict[int, float] | None:
+        """Percent by PID, or None where the driver does not say."""
+        if self._is_sliced or (use := self._samples()) is None:
+            return None
+        # The driver samples at its own pace, so one tick can fall between two of its samples.
+        last, self._last_use = self._last_use, use
+        return last if is_busy and not use else use
+
+    def _read_samples(self) -> dict[int, float]:
+        since_us = self._newest_sample_us
+        try:
+            samples = self._driver.call("nvmlDeviceGetProcessUtilization", self._handle, since_us)
+        except DriverError as error:
+            if error.code not in (0, NOT_FOUND):  # pynvml raises a success that brings nothing
+                raise
+            samples = ()
+        percents = defaultdict(list)
+        for sample in samples:
+            pid, at_us = sample.pid, sample.timeStamp
+            percent = max(sample.smUtil, sample.encUtil, sample.decUtil)
+            if pid and at_us > since_us and percent <= 100:  # some drivers pad with garbage
+                percents[pid].append(percent)
+                self._newest_sample_us = max(self._newest_sample_us, at_us)
+        # The stamps are on the wall clock. One from the future would hide all samples until then.
+        self._newest_sample_us = min(self._newest_sample_us, time.time_ns() // 1000)
+        return {pid: fmean(each) for pid, each in percents.items() if any(each)}
+
+    def _list(self, call: str) -> list[ProcessSnapshot]:
+        return [
+            ProcessSnapshot(each.pid, gpu_instance=number, memory_bytes=_bytes(each.usedGpuMemory))
+            for number, handles in self._handles.items()
+            for handle in handles
+            for each in self._driver.call(call, handle)
+        ]
+
+    def _refresh(self, list_all: bool) -> None:
+        listed_at = time.clock_gettime(time.CLOCK_BOOTTIME)
+        for name, attempt in self._lists.items():
+            if list_all or name != _GRAPHICS:
+                self._listed[name] = attempt() or []
+        unique: dict[tuple[int, int | None], ProcessSnapshot] = {}
+        for listed in self._listed.values():
+            for each in listed:
+                unique.setdefault((each.pid, each.gpu_instance), each)
+        processes = list(unique.values())[:MAX_PROCESSES]
+        found = self._find_owners(processes, listed_at)
+        error = self._lists[_COMPUTE].error
+        self._is_current = found is not None and (error is None or error.lasting)
+        usage = found or Usage(processes, gaps=[reasons.SLOW_PROCFS.text])
+        if error is not None:
+            gap = f"{reasons.NO_PROCESS_LIST.text}: {error}"
+            usage = replace(usage, is_complete=False, gaps=[gap, *usage.gaps])
+        self._known = replace(usage, is_sliced=self._is_sliced)
+
+    def _find_owners(self, processes: list[ProcessSnapshot], listed_at: float) -> Usage | None:
+        """On a thread of its own: a file that blocks must not make the GPU look hung."""
+        if self._lookup is not None and self._lookup.is_alive():
+            return None
+        found: list[Usage] = []
+        self._lookup = threading.Thread(
+            target=lambda: found.append(self._owners.find(processes, listed_at)), daemon=True
+        )
+        self._lookup.start()
+        self._lookup.join(_OWNERS_PATIENCE_SECONDS)
+        return found[0] if found else None
+
+
+def _bytes(used: int | None) -> float | None:
+    """Under WSL the driver does not know, and says so with a huge number."""
+    return None if used is None or used > _MAX_MEMORY_BYTES else float(used)

@@ -1,0 +1,1 @@
+"""What Kubernetes and Slurm say of who was given which GPU."""

@@ -1,0 +1,1 @@
+"""Who holds each device, and their shares of its energy and time."""
