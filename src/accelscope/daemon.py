@@ -69,7 +69,13 @@ class Daemon:
                 from accelscope.web import endpoint
 
                 first_poll = partial(self.first_poll, SCRAPE_GRACE_SECONDS)
-                self._endpoint = endpoint.Endpoint(config, self.store, self.families, first_poll)
+                self._endpoint = endpoint.Endpoint(
+                    config,
+                    self.store,
+                    self.families,
+                    first_poll,
+                    lambda: self.xla.summary if self.xla else None,
+                )
                 await stack.enter_async_context(self._endpoint.serving(config.web.listen_address))
             sources = self._sources.prepare(config)
             if self._applications is not None:

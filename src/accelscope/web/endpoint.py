@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
 
 from accelscope.config.schema import Config
 from accelscope.config.values import Address
@@ -15,6 +16,9 @@ from accelscope.web import server
 from accelscope.web.gate import Gate, load_policy
 from accelscope.web.routes import Routes
 
+if TYPE_CHECKING:
+    from accelscope.xla.summary import Summary
+
 
 class Endpoint:
     def __init__(
@@ -23,6 +27,7 @@ class Endpoint:
         store: Store,
         families: Callable[[], Iterable[Family]],
         first_poll: Callable[[], Awaitable[None]],
+        last_profile: Callable[[], "Summary | None"],
     ) -> None:
         self._store = store
         self._families = families

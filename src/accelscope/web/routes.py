@@ -37,6 +37,7 @@ class Routes:
             # That a probe is answered shows that the loop runs and that the listener is bound.
             "/-/healthy": self._ok,
             "/-/ready": self._ok,
+            "/health": self._ok,  # where dcgm-exporter's probes look
         }
 
     async def __call__(self, request: web.BaseRequest) -> web.Response:
