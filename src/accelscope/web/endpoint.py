@@ -17,7 +17,7 @@ from accelscope.web.gate import Gate, load_policy
 from accelscope.web.routes import Routes
 
 if TYPE_CHECKING:
-    from accelscope.xla.summary import Summary
+    from accelscope.xla.messages import Summary
 
 
 class Endpoint:

@@ -17,7 +17,8 @@ from accelscope.web.passwords import Passwords
 
 log = logging.getLogger(__name__)
 
-PROBES = ("/-/healthy", "/-/ready")  # a kubelet can show no certificate, and has no password
+# A kubelet can show no certificate, and has no password.
+PROBES = ("/-/healthy", "/-/ready", "/health")
 
 _FOLLOW_SECONDS = 2.0
 
