@@ -20,3 +20,5 @@ spec:
           sourceLabels: [__meta_kubernetes_namespace, __meta_kubernetes_pod_name]
           separator: /
         - {action: replace, targetLabel: node, sourceLabels: [__meta_kubernetes_pod_node_name]}
+        # Only a workload's series name an owner. These would pass for one on every series.
+        - {action: labeldrop, regex: container|endpoint|namespace|pod}

@@ -56,6 +56,7 @@ spec:
           args: [run, --statsd.listen-udp=127.0.0.1:9125, --config.file=/etc/accelscope/config.yaml]
           env:
             - {name: ACCELSCOPE_HOST_ENABLED, value: "false"}  # every pod would repeat the node's
+            - {name: ACCELSCOPE_WORKLOADS_ENABLED, value: "false"}  # it cannot see whose a process is
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
           ports:
             - {name: accelscope, containerPort: 10090}

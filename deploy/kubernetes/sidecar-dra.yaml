@@ -40,6 +40,7 @@ spec:
           args: [run, --statsd.listen-udp=127.0.0.1:9125]
           env:
             - {name: ACCELSCOPE_HOST_ENABLED, value: "false"}  # every pod would repeat the node's
+            - {name: ACCELSCOPE_WORKLOADS_ENABLED, value: "false"}  # it cannot see whose a process is
           ports:
             - {name: accelscope, containerPort: 10090}
           # No readiness probe: it would let telemetry take the application out of service.

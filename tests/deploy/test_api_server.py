@@ -39,6 +39,7 @@ PRIVILEGED = {
     "runAsUser=0": {"rapl": {"enabled": True}},
     "privileged": {"kernelLog": {"enabled": True}},
     "hostNetwork": {"hostNetwork": True},
+    "hostPID": {"workloads": {"enabled": True}},
     "hostPath": {"xla": {"enabled": True, "volume": {"hostPath": {"path": "/var/log/jax"}}}},
 }
 

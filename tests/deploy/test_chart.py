@@ -76,6 +76,8 @@ def test_by_default_there_is_only_a_daemonset_that_asks_for_no_gpu():
         ({"xla": XLA, "config": {"xla": {"watch": "/logs"}}}, "use the value xla.volume"),
         ({"xla": XLA, "config": {"xla.max_memory_mib": 99}}, "use the value xla.maxMemoryMib"),
         ({"xla": XLA, "resources": {"limits": {"memory": "1.5G"}}}, "Mi or Gi"),
+        ({"workloads": {"podResourcesDir": "/run/kubelet.sock"}}, "podResourcesDir"),
+        ({"workloads": {"podLogsDir": "pods"}}, "podLogsDir"),
         ({"webConfig": {"tls": True}}, "webConfig.secretName"),
         ({"config": {"web": {"listen_address": ":1"}}}, "use the value port"),
         ({"config": {"statsd.listen_udp": ":1"}}, "use the value statsd"),
@@ -140,6 +142,25 @@ def test_the_podmonitor_finds_the_pods_and_follows_tls():
     assert spec["selector"]["matchLabels"].items() <= template["metadata"]["labels"].items()
     assert endpoint["port"] == template["spec"]["containers"][0]["ports"][0]["name"]
     assert (endpoint["scheme"], endpoint["basicAuth"]) == ("https", password)
+
+
+@pytest.mark.parametrize("host_pid", [True, False])
+def test_attribution_mounts_the_nodes_folders_read_only_where_the_agent_looks(host_pid):
+    folders = {"podResourcesDir": f"/k0s/{TRICKY}", "podLogsDir": "/data/pods"}
+    spec = pod({"workloads": {"enabled": True, "hostPID": host_pid, **folders}})["spec"]
+    (container,) = spec["containers"]
+    config = effective(environment(container, {}))
+    sources = {v["name"]: v["hostPath"]["path"] for v in spec["volumes"] if "hostPath" in v}
+    mounts = [each for each in container["volumeMounts"] if each["name"] in sources]
+    wanted = {config["workloads.kubelet_socket"].rpartition("/")[0]: folders["podResourcesDir"]}
+    if host_pid:
+        wanted[f"{config['path.logs']}/pods"] = folders["podLogsDir"]
+        wanted[f"{config['path.logs']}/containers"] = "/var/log/containers"
+    assert {each["mountPath"]: sources[each["name"]] for each in mounts} == wanted
+    assert all(each["readOnly"] for each in mounts)
+    assert spec.get("hostPID", False) == host_pid
+    assert spec["securityContext"]["runAsUser"] == 0
+    assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
 
 
 def test_on_tpu_nodes_it_needs_nothing_of_nvidias_and_asks_the_nodes_device_plugin():

@@ -42,7 +42,17 @@ xla:
   # What the parser may use. It is added to resources.limits.memory.
   maxMemoryMib: 4096
 
-# Each of the next three takes the pods out of Pod Security's restricted level.
+# Each of the next four takes the pods out of Pod Security's restricted level.
+# Which pod uses each GPU. Runs as root, with no capability, and mounts the kubelet's pod-resources
+# folder and the node's pod logs read-only. Its other settings are under config.workloads.
+workloads:
+  enabled: false
+  # The node's processes. Without them the logs are not mounted, and only a pod that the kubelet
+  # gave a GPU to itself is charged.
+  hostPID: true
+  # On the node: under the kubelet's --root-dir, and its podLogsDir.
+  podResourcesDir: /var/lib/kubelet/pod-resources
+  podLogsDir: /var/log/pods
 # CPU energy. Runs as root, with no capability, and mounts the node's /sys read-only.
 rapl:
   enabled: false
@@ -90,6 +100,9 @@ podMonitor:
   interval: 15s
   # Needs operator 0.88. Classic buckets are kept either way.
   nativeHistograms: true
+  # The target has no namespace, pod or container label, so the workloads' own stay as they are.
+  # Set true if your relabelings add one. A StatsD sender can then also set its job and instance.
+  honorLabels: false
   # As in a PodMonitor's endpoint.
   tlsConfig: {}
   basicAuth: {}

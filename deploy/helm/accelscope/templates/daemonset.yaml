@@ -5,7 +5,9 @@
 {{- fail "xla.enabled needs xla.volume" }}
 {{- end }}
 {{- $privileged := .Values.kernelLog.enabled }}
-{{- $root := or $privileged .Values.rapl.enabled }}
+{{- $workloads := .Values.workloads | default dict }}
+{{- $hostPID := and $workloads.enabled $workloads.hostPID }}
+{{- $root := or $privileged .Values.rapl.enabled $workloads.enabled }}
 {{- $repository := required "set image.repository to where you pushed the image" .Values.image.repository }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -29,6 +31,9 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
+      {{- if $hostPID }}
+      hostPID: true
+      {{- end }}
       {{- range $key := list "affinity" "hostNetwork" "imagePullSecrets" "nodeSelector" "priorityClassName" "runtimeClassName" "tolerations" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
@@ -105,6 +110,14 @@ spec:
             {{- if .Values.rapl.enabled }}
             - {name: sys, mountPath: /host/sys, readOnly: true}
             {{- end }}
+            {{- if $workloads.enabled }}
+            # The folder, because a kubelet that restarts makes a new socket.
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            {{- end }}
+            {{- if $hostPID }}
+            - {name: pod-logs, mountPath: /var/log/pods, readOnly: true}
+            - {name: container-logs, mountPath: /var/log/containers, readOnly: true}
+            {{- end }}
             {{- if .Values.xla.enabled }}
             - {name: profiles, mountPath: /profiles, readOnly: true}
             {{- end }}
@@ -123,6 +136,16 @@ spec:
         {{- if .Values.rapl.enabled }}
         - name: sys
           hostPath: {path: /sys, type: Directory}
+        {{- end }}
+        {{- if $workloads.enabled }}
+        - name: pod-resources
+          hostPath: {path: {{ toJson $workloads.podResourcesDir }}, type: Directory}
+        {{- end }}
+        {{- if $hostPID }}
+        - name: pod-logs
+          hostPath: {path: {{ toJson $workloads.podLogsDir }}, type: Directory}
+        - name: container-logs
+          hostPath: {path: /var/log/containers, type: Directory}
         {{- end }}
         {{- if .Values.xla.enabled }}
         - name: profiles

@@ -16,7 +16,7 @@ spec:
     - port: metrics
       scheme: {{ ternary "https" "http" $.Values.webConfig.tls }}
       interval: {{ .interval }}
-      {{- range $key, $value := pick . "basicAuth" "metricRelabelings" "tlsConfig" }}
+      {{- range $key, $value := pick . "basicAuth" "honorLabels" "metricRelabelings" "tlsConfig" }}
       {{- if $value }}
       {{- dict $key $value | toYaml | nindent 6 }}
       {{- end }}
@@ -24,8 +24,8 @@ spec:
       relabelings:
         - {action: replace, targetLabel: job, replacement: accelscope}
         - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_node_name]}
-        # The agent's own pod would start every series anew at each rollout, and push applications'
-        # labels of these names aside.
+        # The agent's own pod would pass for every GPU's owner, start every series anew at each
+        # rollout, and push the workloads' and applications' labels of these names aside.
         - {action: labeldrop, regex: container|endpoint|namespace|pod}
         {{- with .relabelings }}
         {{- toYaml . | nindent 8 }}
