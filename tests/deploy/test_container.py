@@ -10,9 +10,17 @@ import yaml
 
 from tests.deploy.rig import images
 from tests.deploy.rig.guest import PATIENCE_SECONDS
+from tests.deploy.rig.in_guest.fake_driver import uuid
 from tests.deploy.rig.programs import DEPLOY
 from tests.deploy.rig.rapl import made_up_rapl
-from tests.deploy.rig.readings import has_rapl, lacks_kernel_log, paused_gpus, sampled_gpus
+from tests.deploy.rig.readings import (
+    has_rapl,
+    holders,
+    joules,
+    lacks_kernel_log,
+    paused_gpus,
+    sampled_gpus,
+)
 from tests.support.needs import ROOT
 from tests.support.waiting import wait_for
 
@@ -112,6 +120,23 @@ def test_the_documented_flags_add_rapl_and_the_kernel_log(docker):
             assert not lacks_kernel_log(scrape)
         finally:
             docker.run("docker rm --force more")
+
+
+def test_with_the_hosts_pids_it_names_another_container_and_a_unit(docker):
+    neighbour = docker.run(f"docker run -d --user 1000 --entrypoint sleep {images.NAME} infinity")
+    pids = docker.run(f"""
+        docker inspect --format '{{{{.State.Pid}}}}' {neighbour}
+        systemctl show --value --property=MainPID containerd
+    """)
+    start = "docker run -d --name owners --gpus all --network host --read-only --cap-drop ALL"
+    try:
+        with docker.gpu_processes({uuid(2): [(int(pid), 30) for pid in pids.split()]}):
+            docker.run(f"{start} --pid host {images.NAME}")
+        scrape = docker.scrape_when(URL, lambda each: len(joules(each, uuid(2))) == 2)
+        owners = neighbour[:12], "containerd.service"
+        assert holders(scrape) == {(owner, uuid(2), "process") for owner in owners}
+    finally:
+        docker.run(f"docker rm --force owners {neighbour}")
 
 
 def test_the_image_has_no_compiler_and_no_cuda(docker):

@@ -1,15 +1,26 @@
 """The sidecars and the chart on a real kubelet. NVIDIA's plugins and runtime are stand-ins."""
 
-from contextlib import contextmanager
+import json
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from tests.deploy.rig import images
 from tests.deploy.rig.chart import render
 from tests.deploy.rig.guest import PATIENCE_SECONDS
+from tests.deploy.rig.in_guest.fake_driver import uuid
 from tests.deploy.rig.programs import DEPLOY
 from tests.deploy.rig.rapl import made_up_rapl
-from tests.deploy.rig.readings import has_rapl, lacks_kernel_log, paused_gpus, sampled_gpus
+from tests.deploy.rig.readings import (
+    attribution_gaps,
+    has_rapl,
+    holders,
+    joules,
+    lacks_kernel_log,
+    paused_gpus,
+    sampled_gpus,
+)
+from tests.deploy.rig.service import URL, Service, install
 from tests.deploy.rig.web_config import PASSWORD, USER, web_config
 from tests.support.waiting import wait_for
 
@@ -104,6 +115,7 @@ def test_the_daemonset_reads_every_gpu_and_passes_its_probes_behind_tls(cluster,
         )
         assert scrape.get("source_up", source="host") == 1
         assert lacks_kernel_log(scrape)
+        assert attribution_gaps(scrape) == {"pid_namespace"}
         pod.exec("accelscope", "accelscope", "pause")
         guest.scrape_when(url, lambda scrape: paused_gpus(scrape) == 8, login)
         assert pod.restarts == 0
@@ -121,3 +133,119 @@ def test_rapl_can_be_switched_on_without_any_capability(cluster, guest):
     with made_up_rapl(guest), ready_pod(cluster, manifest, "privileged") as pod:
         guest.scrape_when(f"http://{pod.address}", has_rapl)
         assert "CapEff:\t0000000000000000" in pod.exec("accelscope", "cat", "/proc/1/status")
+
+
+def waiting_pod(name, resources_by_container, **spec):
+    """Each container has one process, which waits, with the container's name as its argument."""
+    containers = [
+        {"name": each, "image": "localhost/pause:test", "args": [each], "resources": resources}
+        for each, resources in resources_by_container.items()
+    ]
+    spec |= {"containers": containers, "terminationGracePeriodSeconds": 1}
+    return json.dumps({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
+
+
+class Tenants:
+    """Two pods work on one GPU, which only the first asked for. A third has an idle claim."""
+
+    TRAINER, SQUATTER, NOTEBOOK = "vision/train-0/trainer", "misc/job-x/squatter", "lab/nb/jupyter"
+
+    def __init__(self, cluster, guest, stack):
+        for namespace in "vision", "misc", "lab":
+            cluster.namespace(namespace, "baseline")
+        request = {"name": "gpu", "exactly": {"deviceClassName": "gpu.nvidia.com"}}
+        cluster.create(
+            "resource.k8s.io/v1", "ResourceClaim", "gpu",
+            metadata={"name": "gpu", "namespace": "lab"}, spec={"devices": {"requests": [request]}},
+        )  # fmt: skip
+        pods = {
+            "vision": waiting_pod("train-0", {"trainer": {"limits": {"nvidia.com/gpu": 1}}}),
+            # With two containers, only the links in /var/log/containers say which it is.
+            "misc": waiting_pod("job-x", {"proxy": {}, "squatter": {}}),
+            "lab": waiting_pod(
+                "nb",
+                {"jupyter": {"claims": [{"name": "gpu"}]}},
+                resourceClaims=[{"name": "gpu", "resourceClaimName": "gpu"}],
+            ),
+        }
+        for namespace, manifest in pods.items():
+            stack.enter_context(ready_pod(cluster, manifest, namespace))
+        self.trainer, self.squatter = (
+            int(guest.run(f"pgrep --full --exact '/wait {name}'"))
+            for name in ("trainer", "squatter")
+        )
+        self.shared_gpu = guest.run(f"grep -aoP 'GPU-[-0-9a-f]+' /proc/{self.trainer}/environ")
+        claim = cluster.get("resourceclaim", "gpu", "--namespace=lab")
+        (given,) = claim["status"]["allocation"]["devices"]["results"]
+        self.idle_gpu = uuid(int(given["device"].removeprefix("gpu-")))
+        self.processes = [(self.trainer, 60), (self.squatter, 20)]
+        self.allocations = {
+            (self.TRAINER, self.shared_gpu, "kubelet"),
+            (self.NOTEBOOK, self.idle_gpu, "kubelet"),
+        }
+
+
+@pytest.fixture(scope="module")
+def tenants(cluster, guest):
+    with ExitStack() as stack:
+        yield Tenants(cluster, guest, stack)
+
+
+def test_without_the_nodes_processes_the_kubelet_alone_names_the_holders(cluster, guest, tenants):
+    manifest = render({"workloads": {"enabled": True, "hostPID": False}}, namespace="privileged")
+    with ready_pod(cluster, manifest, "privileged") as pod:
+        scrape = guest.scrape_when(
+            f"http://{pod.address}", lambda it: joules(it, tenants.shared_gpu)
+        )
+        assert holders(scrape) == tenants.allocations
+        assert attribution_gaps(scrape) == {"pid_namespace"}
+
+
+def test_the_unit_names_running_pods_but_cannot_ask_the_kubelet(guest, tenants):
+    with guest.gpu_processes({uuid(0): tenants.processes}):
+        install(guest)
+    try:
+        Service(guest).add("processes")
+        print(guest.run("ls -ld /var/log/pods /var/log/containers /var/lib/kubelet/pod-resources"))
+        scrape = guest.scrape_when(URL, lambda it: len(joules(it, uuid(0))) == 2)
+        assert holders(scrape) == {
+            (owner, uuid(0), "process") for owner in (tenants.TRAINER, tenants.SQUATTER)
+        }
+        assert not scrape.all("source_up", source="kubelet")
+    finally:
+        guest.run("systemctl stop accelscope")
+
+
+def test_pods_are_named_and_charged_by_their_use_and_a_kubelet_may_restart(cluster, guest, tenants):
+    manifest, gpu = (
+        render({"workloads": {"enabled": True}}, namespace="privileged"),
+        tenants.shared_gpu,
+    )
+    everyone = tenants.allocations | {(tenants.SQUATTER, gpu, "process")}
+    with (
+        guest.gpu_processes({gpu: tenants.processes}),
+        ready_pod(cluster, manifest, "privileged") as pod,
+    ):
+        url = f"http://{pod.address}"
+        before = guest.scrape_when(
+            url, lambda it: len(holders(it)) > 2 and len(joules(it, gpu)) > 1
+        )
+        assert holders(before) == everyone
+        assert "CapEff:\t0000000000000000" in pod.exec("accelscope", "cat", "/proc/self/status")
+
+        def gained(scrape, owner):
+            return joules(scrape, gpu)[owner] - joules(before, gpu)[owner]
+
+        after = guest.scrape_when(url, lambda it: gained(it, tenants.TRAINER) > 5000)
+        assert gained(after, tenants.SQUATTER) == pytest.approx(gained(after, tenants.TRAINER) / 3)
+        rest = "device_unattributed_energy_joules_total", "device_deferred_energy_joules"
+        parts = [*joules(after, gpu).values(), *(after.get(name, uuid=gpu) for name in rest)]
+        assert sum(parts) == pytest.approx(after.get("device_energy_joules_total", uuid=gpu))
+        assert joules(after, tenants.idle_gpu).keys() == {tenants.NOTEBOOK}
+
+        guest.run("kill -STOP $(pidof kubelet)")
+        guest.scrape_when(url, lambda it: it.get("source_up", source="kubelet") == 0)
+        guest.run("systemctl restart kubelet")
+        guest.scrape_when(
+            url, lambda it: it.get("source_up", source="kubelet") and holders(it) == everyone
+        )

@@ -1,68 +1,27 @@
 """The unit under a real systemd, installed by the commands in docs/systemd.md."""
 
-import re
-
 import pytest
 
 from tests.deploy.rig.guest import PATIENCE_SECONDS
+from tests.deploy.rig.in_guest.fake_driver import uuid
 from tests.deploy.rig.rapl import COUNTER, made_up_rapl
-from tests.deploy.rig.readings import has_rapl, lacks_kernel_log, paused_gpus, sampled_gpus
-from tests.support.needs import ROOT
+from tests.deploy.rig.readings import (
+    attribution_gaps,
+    has_rapl,
+    holders,
+    joules,
+    lacks_kernel_log,
+    paused_gpus,
+)
+from tests.deploy.rig.service import CONFIG, DROP_INS, MAKE_DRIVER, URL, Service, install
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.deploy
 
-URL = "http://127.0.0.1:10090"
-CONFIG = "/etc/accelscope/config.yaml"
-DROP_INS = "/etc/systemd/system/accelscope.service.d"
-FAKE_DRIVER = (
-    "[Service]\nEnvironment=LD_LIBRARY_PATH=/opt/fake-nvml\nReadWritePaths=/opt/fake-nvml\n"
-)
-
-
-class Service:
-    def __init__(self, guest):
-        self.guest = guest
-
-    def __getitem__(self, name):
-        return self.guest.run(f"systemctl show --value --property={name} accelscope")
-
-    @property
-    def journal(self):
-        return self.guest.run("journalctl --output=cat --unit=accelscope")
-
-    def scrape_with(self, gpus):
-        return self.guest.scrape_when(URL, lambda scrape: len(sampled_gpus(scrape)) == gpus)
-
-    def add(self, drop_in):
-        self.guest.run(f"""
-            install -Dm644 -t {DROP_INS} /payload/deploy/systemd/drop-ins/{drop_in}.conf
-            systemctl daemon-reload
-            systemctl restart accelscope
-        """)
-
-    def sandboxed(self, script):
-        """What a script prints in the agent's place, with the unit's user and limits."""
-        self.guest.write("/opt/probe", f"exec >/run/accelscope/out 2>&1\n{script}\n")
-        self.guest.write(
-            f"{DROP_INS}/probe.conf", "[Service]\nExecReload=\nExecReload=-sh /opt/probe"
-        )
-        return self.guest.run("""
-            systemctl daemon-reload
-            systemctl reload accelscope
-            cat /run/accelscope/out
-        """)
-
 
 @pytest.fixture(scope="module")
 def installed(guest):
-    commands = re.search(r"```sh\n(.*?)```", (ROOT / "docs" / "systemd.md").read_text(), re.DOTALL)
-    # The guest has no network, so it takes the environment that the image's build installed.
-    offline = [line for line in commands[1].splitlines() if "/opt/accelscope" not in line]
-    guest.write(f"{DROP_INS}/fake-driver.conf", FAKE_DRIVER)
-    guest.run("ln -s /payload/accelscope /opt; python3 /payload/fake_driver.py /opt/fake-nvml 0 1")
-    guest.run("\n".join(["cd /payload", *(line.removeprefix("sudo ") for line in offline)]))
-    assert guest.run("systemctl is-enabled accelscope") == "enabled"
+    install(guest)
     return guest
 
 
@@ -139,11 +98,31 @@ def test_the_kernel_log_needs_its_drop_in(service):
     assert not lacks_kernel_log(service.scrape_with(gpus=2))
 
 
-def test_other_users_processes_need_their_drop_in(service):
-    read = "cat /proc/1/cgroup"
-    assert "init.scope" not in service.sandboxed(read)
+def test_with_its_drop_in_it_names_another_users_unit_and_a_slurm_job(service):
+    """The job is a real cgroup with the name that Slurm gives one. It outlives its GPU process."""
+    guest, job = service.guest, "/sys/fs/cgroup/system.slice/slurmstepd.scope/job_77"
+    pids = guest.run(f"""
+        systemd-run --quiet --unit=render --uid=nobody sleep infinity
+        systemctl show --value --property=MainPID render
+        mkdir -p {job}/step_0/user/task_0
+        sleep infinity >/dev/null 2>&1 &
+        echo $! | tee {job}/step_0/user/task_0/cgroup.procs
+    """)
+    in_unit, in_job = map(int, pids.split())
+    with guest.gpu_processes({uuid(0): [(in_unit, 40)], uuid(1): [(in_job, 90)]}):
+        guest.run(f"systemctl stop accelscope; {MAKE_DRIVER}; systemctl start accelscope")
+    scrape = guest.scrape_when(URL, lambda it: "hidden_process" in attribution_gaps(it))
+    assert holders(scrape) == set()
+
     service.add("processes")
-    assert "init.scope" in service.sandboxed(read)
+    scrape = guest.scrape_when(URL, lambda it: joules(it, uuid(0)) and joules(it, uuid(1)))
+    unit, slurm = ("render.service", uuid(0), "process"), ("77", uuid(1), "slurm")
+    assert holders(scrape) == {unit, slurm}
+
+    guest.run(f"kill {in_job}; systemctl stop render")
+    assert holders(guest.scrape_when(URL, lambda it: unit not in holders(it))) == {slurm}
+    guest.run(f"find {job} -type d -delete")
+    guest.scrape_when(URL, lambda it: not holders(it))
 
 
 def test_rapl_needs_its_drop_in_which_takes_the_access_back(service):

@@ -4,6 +4,7 @@ It finds the files of `payload_disk` under /payload, and forgets every change wh
 """
 
 import ctypes
+import json
 import os
 import shlex
 import shutil
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from tests.deploy.rig import images
 from tests.deploy.rig.images import GUEST_FILES
-from tests.deploy.rig.in_guest.fake_driver import MOUNT_POINT
+from tests.deploy.rig.in_guest.fake_driver import MOUNT_POINT, PROCESSES
 from tests.deploy.rig.programs import DEPLOY, attempt, output, server
 from tests.fake_nvml import library
 from tests.support.needs import ROOT, program
@@ -73,6 +74,15 @@ class Guest:
             return done.returncode == 0 and condition(found) and found
 
         return wait_for(scrape, PATIENCE_SECONDS)
+
+    @contextmanager
+    def gpu_processes(self, by_uuid):
+        """The fake drivers that are made meanwhile list these pairs of a PID and a percentage."""
+        self.write(PROCESSES, json.dumps(by_uuid))
+        try:
+            yield
+        finally:
+            self.run(f"rm {PROCESSES}")
 
     def shared_connection(self, folder):
         return server(folder, "ssh", "-M", "-N", *self._ssh)

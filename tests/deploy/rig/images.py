@@ -40,6 +40,9 @@ def build(scratch, payload):
     )
     _build(NAME, ROOT, f"--build-arg=BASE={_BASE}", trust)
 
+    size = _podman("image", "inspect", "--format={{.Size}}", f"localhost/{NAME}", _BASE).split()
+    print("\nThe image has {} MB, and its base {}".format(*(int(each) // 10**6 for each in size)))
+
     output("cc", "-static", "-xc", "-", "-o", scratch / "wait", input=_PAUSE)
     _build_around(
         scratch / "wait", scratch / "pause", 'FROM scratch\nCOPY wait /\nENTRYPOINT ["/wait"]'

@@ -1,13 +1,15 @@
 """`fake_driver.py FOLDER INDEX...` makes a driver that shows these of the machine's 8 H100s."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
 
-from tests.fake_nvml import H100, FakeDriver, library, square
+from tests.fake_nvml import H100, FakeDriver, Process, library, square
 
 GPUS = range(8)
 MOUNT_POINT = "/opt/fake-nvml"  # compiled into the library
+PROCESSES = "/run/gpu-processes.json"  # for the drivers made from now on: [PID, percent]s by UUID
 
 
 def uuid(index):
@@ -26,8 +28,11 @@ class _Prebuilt(FakeDriver):
 
 def make(folder, indexes):
     driver = _Prebuilt(folder)
+    running = json.loads(Path(PROCESSES).read_text()) if Path(PROCESSES).exists() else {}
     for index in indexes:
-        driver.add(H100, power=square(100, 650, hertz=1), uuid=uuid(index))
+        gpu = driver.add(H100, power=square(100, 650, hertz=1), uuid=uuid(index))
+        if uuid(index) in running:
+            gpu.run(*(Process(*each) for each in running[uuid(index)]))
     Path(folder, "state").chmod(0o666)
 
 
