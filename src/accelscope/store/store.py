@@ -18,6 +18,7 @@ from accelscope.model.version import VERSION
 from accelscope.model.workloads import Allocation
 from accelscope.store.device import Device
 from accelscope.store.host import Host
+from accelscope.store.power_history import PowerHistory
 from accelscope.store.totals import Totals
 from accelscope.workloads.ledger import Ledger
 
@@ -29,6 +30,7 @@ class Store:
         self._clock = clock
         self.ledger = Ledger(Workloads(), clock)
         self._totals = Totals(layouts)
+        self.power_history = PowerHistory(self._totals)
         self._devices: dict[str, Device] = {}
         self._host = Host(self._totals)
         self._sources: dict[str, SourceSnapshot] = {}
@@ -109,6 +111,7 @@ class Store:
         self._host.expire(now)
         self.ledger.tick()
         self._totals.flush()
+        self.power_history.record(now)
 
     def snapshot(self) -> Snapshot:
         self.tick()

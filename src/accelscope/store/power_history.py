@@ -1,0 +1,81 @@
+"""The last minutes of each device's power distribution, for whoever opens the status page.
+
+Nothing is worked out until someone asks: a mark is only a copy of the cumulative counts.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from accelscope.model.device_metrics import POWER_SAMPLES
+from accelscope.model.metrics import Distribution, Labels
+from accelscope.store.totals import Totals
+
+COLUMN_SECONDS = 2
+MAX_COLUMNS = 150
+
+# Sources deliver just after a whole second and the daemon ticks at the half. With a slot's start
+# between the two, a column holds the same readings whether a scrape or the daemon ticks first.
+_PHASE_SECONDS = 0.4
+
+
+class Column(NamedTuple):
+    slot: int
+    """Counts up by one every `COLUMN_SECONDS`."""
+    devices: dict[str, tuple[list[int], float]]
+    """By UUID, the counts in each bucket and the samples' sum. One with no sample is left out."""
+
+
+class _Mark(NamedTuple):
+    slot: int
+    series: tuple[Labels, ...]
+    rows: NDArray[np.float64]  # each series' cumulative counts, and then its sum
+
+
+class PowerHistory:
+    def __init__(self, totals: Totals) -> None:
+        self._totals = totals
+        self._marks: deque[_Mark] = deque(maxlen=MAX_COLUMNS + 1)
+        self.slot = -1
+        """That of the newest column."""
+        self.edges: tuple[float, ...] = ()
+
+    def record(self, now: float) -> None:
+        slot = math.floor((now - _PHASE_SECONDS) / COLUMN_SECONDS)
+        if slot == self.slot:
+            return
+        self.slot = slot
+        found = (each.series for each in self._totals.families() if each.metric is POWER_SAMPLES)
+        series = cast("dict[Labels, Distribution]", dict(next(found, ())))
+        if not series:
+            self._marks.clear()
+            return
+        if (edges := next(iter(series.values())).edges) != self.edges:
+            self.edges = edges
+            self._marks.clear()
+        rows = np.array([(*each.cumulative, each.sum) for each in series.values()], np.float64)
+        self._marks.append(_Mark(slot, tuple(series), rows))
+
+    def columns(self, after: int | None = None) -> Iterator[Column]:
+        """Oldest first. There is none for a stall of the agent, whose samples have no one time."""
+        oldest = self.slot - MAX_COLUMNS if after is None else max(after, self.slot - MAX_COLUMNS)
+        for before, mark in pairwise(self._marks):
+            if mark.slot > oldest and mark.slot == before.slot + 1:
+                yield Column(mark.slot, dict(_rises(before, mark)))
+
+
+def _rises(before: _Mark, mark: _Mark) -> Iterator[tuple[str, tuple[list[int], float]]]:
+    earlier = before.rows
+    if before.series != mark.series:
+        known = dict(zip(before.series, before.rows, strict=True))
+        earlier = np.array([known.get(each, np.zeros_like(before.rows[0])) for each in mark.series])
+    rises = mark.rows - earlier
+    counts = np.diff(rises[:, :-1], prepend=0).astype(np.int64).tolist()
+    for (*_, uuid), row, total in zip(mark.series, counts, rises[:, -1].tolist(), strict=True):
+        if any(row) and min(row) >= 0:  # counts fall when a histogram starts again
+            yield uuid, (row, total)
