@@ -22,6 +22,8 @@ _DELEGATED = re.compile(r"/user@\d+\.service/")
 class Cgroups(NamedTuple):
     pod_uid: str = ""
     container_id: str = ""
+    rootless_id: str = ""
+    """In place of `container_id`, where a user chose it."""
     slurm_job: str = ""
     job_folder: str = ""
     """The job's own group, relative to /sys/fs/cgroup."""
@@ -39,11 +41,14 @@ def _parse_path(controllers: str, path: str) -> Cgroups:
     trusted = _DELEGATED.split(path)[0]
     pods = list(_POD.finditer(trusted))  # the last, since a node can itself run in a pod
     container = _CONTAINER.search(path, pods[-1].end() if pods else 0)
+    container_id = container[1] if container else ""
+    is_rootless = container is not None and container.end() > len(trusted)
     job = _JOB.search(trusted)
     units = _UNIT.findall(path)
     return Cgroups(
         pods[-1][1].replace("_", "-") if pods else "",
-        container[1] if container else "",
+        "" if is_rootless else container_id,
+        container_id if is_rootless else "",
         job[1] or job[2] if job else "",
         f"{controllers.removeprefix('name=')}{path[: job.end()]}".lstrip("/") if job else "",
         units[-1] if units else "",

@@ -77,8 +77,9 @@ class Owners:
             return replace(pod, slurm_job=job)
         if groups.pod_uid:
             return Owner(slurm_job=job) if job else None
-        if job or groups.container_id:
-            return Owner(container=groups.container_id[:_SHORT_ID], slurm_job=job)
+        container = (groups.container_id or groups.rootless_id)[:_SHORT_ID]
+        if job or container:
+            return Owner(container=container, slurm_job=job)
         return Owner(unit=groups.unit)
 
     def _running_jobs(self, processes: Sequence[ProcessSnapshot]) -> list[Allocation]:

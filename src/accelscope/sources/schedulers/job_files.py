@@ -13,7 +13,7 @@ from accelscope.workloads import device_ids
 MAX_FILE_BYTES = 4096
 DEADLINE_SECONDS = 3.0
 
-_JOB = re.compile(r"[\w.+:\[\]-]{1,64}", re.ASCII)
+_JOB = re.compile(r"(?=.*\d)[\w.+:\[\]-]{1,64}", re.ASCII)  # the digit tells it from a title
 
 
 class JobFiles:
