@@ -103,7 +103,8 @@ def timings(server: Prometheus, end: int) -> Iterator[tuple[str, list[Callable[[
     for title, each in itertools.groupby(opened + collapsed, key=lambda query: query[0]):
         yield title, [call for _, call in each]
     yield "**The fleet dashboard as it opens**", [call for _, call in opened]
-    yield "**The node dashboard as it opens**", [call for _, call in queries("node", is_open)]
+    for name in ("node", "workloads"):
+        yield f"**The {name} dashboard as it opens**", [call for _, call in queries(name, is_open)]
     for name in ("alerts.yml", "recording.yml"):
         yield f"**{name}**", [partial(server.query, it["expr"], end) for it in shipped.rules(name)]
 

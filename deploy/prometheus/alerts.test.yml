@@ -314,3 +314,92 @@ tests:
       - {series: 'accelscope_config_last_reload_successful', values: 1 0x5 1x53}
       - {series: 'accelscope_web_config_last_reload_successful', values: 1x29 0x2 1x28}
     promql_expr_test: *quiet
+
+  - name: a pod beside a busy one, and a job whose processes are out of sight, fire while they idle
+    input_series:
+      - {series: 'accelscope_workload_allocation_info{instance="a",index="0",uuid="0",namespace="lab",pod="nb",origin="kubelet"}', values: 1x90}
+      - {series: 'accelscope_workload_allocated_seconds_total{instance="a",index="0",uuid="0",namespace="lab",pod="nb"}', values: 0+30x90}
+      - {series: 'accelscope_workload_busy_seconds_total{instance="a",index="0",uuid="0",namespace="lab",pod="nb"}', values: 0x90}
+      - {series: 'accelscope_workload_allocation_info{instance="a",index="0",uuid="0",namespace="ml",pod="train",origin="kubelet"}', values: 1x90}
+      - {series: 'accelscope_workload_allocated_seconds_total{instance="a",index="0",uuid="0",namespace="ml",pod="train"}', values: 0+30x90}
+      - {series: 'accelscope_workload_busy_seconds_total{instance="a",index="0",uuid="0",namespace="ml",pod="train"}', values: 0+55x90}
+      - {series: 'accelscope_device_utilization_ratio{instance="a",index="0",uuid="0"}', values: 0.9x90}
+      - {series: 'accelscope_workload_allocation_info{instance="a",index="1",uuid="1",slurm_job="7",origin="slurm"}', values: 1x70 stale}
+      - {series: 'accelscope_workload_allocated_seconds_total{instance="a",index="1",uuid="1",slurm_job="7"}', values: 0+60x70 4200x20}
+      - {series: 'accelscope_workload_busy_seconds_total{instance="a",index="1",uuid="1",slurm_job="7"}', values: 0x70}
+      - {series: 'accelscope_device_signal_missing_info{instance="a",index="1",uuid="1",signal="workload_energy_joules_total",reason="hidden_process"}', values: 1x90}
+      - {series: 'accelscope_device_utilization_ratio{instance="a",index="1",uuid="1"}', values: 0x90}
+    alert_rule_test:
+      - {alertname: AccelscopeGpuAllocatedButIdle, eval_time: 55m, exp_alerts: []}
+      - alertname: AccelscopeGpuAllocatedButIdle
+        eval_time: 65m
+        exp_alerts:
+          - &notebook
+            exp_labels: {severity: warning, instance: a, index: "0", uuid: "0", namespace: lab, pod: nb}
+            exp_annotations: {summary: Pod lab/nb holds GPU 0 on a and does not use it.}
+          - exp_labels: {severity: warning, instance: a, index: "1", uuid: "1", slurm_job: "7"}
+            exp_annotations: {summary: Slurm job 7 holds GPU 1 on a and does not use it.}
+      - {alertname: AccelscopeGpuAllocatedButIdle, eval_time: 80m, exp_alerts: [*notebook]}
+
+  - name: light use, a slow start, a desktop, a pause, and use that is unknown are quiet
+    input_series:
+      - {series: 'accelscope_workload_allocation_info{uuid="0",pod="light",origin="kubelet"}', values: 1x90}
+      - {series: 'accelscope_workload_allocated_seconds_total{uuid="0",pod="light"}', values: 0+60x90}
+      - {series: 'accelscope_workload_busy_seconds_total{uuid="0",pod="light"}', values: 0+1x90}
+      - {series: 'accelscope_workload_allocation_info{uuid="1",pod="slow",origin="kubelet"}', values: 1x90}
+      - {series: 'accelscope_workload_allocated_seconds_total{uuid="1",pod="slow"}', values: 0+60x90}
+      - {series: 'accelscope_workload_busy_seconds_total{uuid="1",pod="slow"}', values: 0x49 60+60x40}
+      - {series: 'accelscope_workload_allocation_info{uuid="2",unit="gdm.service",origin="process"}', values: 1x90}
+      - {series: 'accelscope_workload_allocated_seconds_total{uuid="2",unit="gdm.service"}', values: 0+60x90}
+      - {series: 'accelscope_workload_busy_seconds_total{uuid="2",unit="gdm.service"}', values: 0x90}
+      - {series: 'accelscope_workload_allocation_info{uuid="3",pod="paused",origin="kubelet"}', values: 1x90}
+      - {series: 'accelscope_workload_allocated_seconds_total{uuid="3",pod="paused"}', values: 9x90}
+      - {series: 'accelscope_workload_busy_seconds_total{uuid="3",pod="paused"}', values: 9x90}
+      - {series: 'accelscope_workload_allocation_info{uuid="4",pod="mig",origin="kubelet"}', values: 1x90}
+      - {series: 'accelscope_workload_allocated_seconds_total{uuid="4",pod="mig"}', values: 0+60x90}
+      - {series: 'accelscope_workload_allocation_info{uuid="5",pod="shared",origin="kubelet"}', values: 1x90}
+      - {series: 'accelscope_workload_allocated_seconds_total{uuid="5",pod="shared"}', values: 0+60x90}
+      - {series: 'accelscope_workload_busy_seconds_total{uuid="5",pod="shared"}', values: 0x90}
+      - {series: 'accelscope_device_signal_missing_info{uuid="5",signal="workload_energy_joules_total",reason="no_process_use"}', values: 1x90}
+      - {series: 'accelscope_device_utilization_ratio{uuid="5"}', values: 0.9x90}
+    promql_expr_test: &quiet_for_90m
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[91m])', eval_time: 90m, exp_samples: []}
+
+  - name: energy of pods with no name, or of holders over the limit, fires
+    input_series:
+      - {series: 'accelscope_device_energy_joules_total{instance="a",index="0",uuid="0"}', values: 0+6000x90}
+      - {series: 'accelscope_device_unattributed_energy_joules_total{instance="a",index="0",uuid="0"}', values: 0+3000x90}
+      - {series: 'accelscope_device_signal_missing_info{instance="a",index="0",uuid="0",signal="workload_energy_joules_total",reason="unnamed_pod"}', values: 1x90}
+      - {series: 'accelscope_device_energy_joules_total{instance="b",index="1",uuid="1"}', values: 0+6000x90}
+      - {series: 'accelscope_device_unattributed_energy_joules_total{instance="b",index="1",uuid="1"}', values: 0+6000x90}
+      - {series: 'accelscope_device_utilization_ratio{instance="b",index="1",uuid="1"}', values: 1x90}
+      - {series: 'accelscope_workloads_over_limit{instance="b"}', values: 3x90}
+    alert_rule_test:
+      - {alertname: AccelscopeEnergyUnattributed, eval_time: 25m, exp_alerts: []}
+      - alertname: AccelscopeEnergyUnattributed
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, index: "0", uuid: "0"}
+            exp_annotations: {summary: No workload is charged for 50% of the energy of GPU 0 on a.}
+          - exp_labels: {severity: warning, instance: b, index: "1", uuid: "1"}
+            exp_annotations: {summary: No workload is charged for 100% of the energy of GPU 1 on b.}
+
+  - name: a default install, a free GPU, a brief gap and a sole holder with no logs are quiet
+    input_series:
+      - {series: 'accelscope_device_energy_joules_total{instance="a",index="0",uuid="0"}', values: 0+6000x90}
+      - {series: 'accelscope_device_unattributed_energy_joules_total{instance="a",index="0",uuid="0"}', values: 0+6000x90}
+      - {series: 'accelscope_device_utilization_ratio{instance="a",index="0",uuid="0"}', values: 1x90}
+      - {series: 'accelscope_device_signal_missing_info{instance="a",index="0",uuid="0",signal="workload_energy_joules_total",reason="pid_namespace"}', values: 1x90}
+      - {series: 'accelscope_device_signal_missing_info{instance="a",index="0",uuid="0",signal="workload_energy_joules_total",reason="hidden_process"}', values: 1x90}
+      - {series: 'accelscope_workloads_over_limit{instance="a"}', values: 0x90}
+      - {series: 'accelscope_device_energy_joules_total{instance="b",index="1",uuid="1"}', values: 0+6000x90}
+      - {series: 'accelscope_device_unattributed_energy_joules_total{instance="b",index="1",uuid="1"}', values: 0+6000x90}
+      - {series: 'accelscope_device_utilization_ratio{instance="b",index="1",uuid="1"}', values: 0x90}
+      - {series: 'accelscope_workloads_over_limit{instance="b"}', values: 3x90}
+      - {series: 'accelscope_device_energy_joules_total{instance="a",index="2",uuid="2"}', values: 0+6000x90}
+      - {series: 'accelscope_device_unattributed_energy_joules_total{instance="a",index="2",uuid="2"}', values: 0+6000x90}
+      - {series: 'accelscope_device_signal_missing_info{instance="a",index="2",uuid="2",signal="workload_energy_joules_total",reason="no_answer"}', values: 1x5 stale}
+      - {series: 'accelscope_device_energy_joules_total{instance="a",index="3",uuid="3"}', values: 0+6000x90}
+      - {series: 'accelscope_device_unattributed_energy_joules_total{instance="a",index="3",uuid="3"}', values: 0x90}
+      - {series: 'accelscope_device_signal_missing_info{instance="a",index="3",uuid="3",signal="workload_energy_joules_total",reason="unnamed_pod"}', values: 1x90}
+    promql_expr_test: *quiet_for_90m

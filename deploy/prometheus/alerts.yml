@@ -147,6 +147,43 @@ groups:
         annotations:
           summary: GPU {{ $labels.index }} on {{ $labels.instance }} runs at {{ $value | humanizePercentage }} of its busy peers' clock.
 
+  - name: accelscope.workloads
+    rules:
+      # Where attribution lacks something, a holder's work may go uncounted, so the GPU must be idle too.
+      - alert: AccelscopeGpuAllocatedButIdle
+        expr: |
+          rate(accelscope_workload_busy_seconds_total[15m])
+          < 0.01 * rate(accelscope_workload_allocated_seconds_total[15m])
+          and ignoring (origin) accelscope_workload_allocation_info{origin!="process"}
+          unless on (instance, uuid) (
+            accelscope_device_signal_missing_info{signal="workload_energy_joules_total"}
+            unless on (instance, uuid) avg_over_time(accelscope_device_utilization_ratio[15m]) < 0.01
+          )
+        for: 1h
+        keep_firing_for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ if $labels.slurm_job }}Slurm job {{ $labels.slurm_job }}{{ else }}Pod {{ $labels.namespace }}/{{ $labels.pod }}{{ end }}
+            holds GPU {{ $labels.index }} on {{ $labels.instance }} and does not use it.
+
+      # Not the gaps of a default install, which sees no other process, or those with no remedy.
+      - alert: AccelscopeEnergyUnattributed
+        expr: |
+          rate(accelscope_device_unattributed_energy_joules_total[15m])
+          / rate(accelscope_device_energy_joules_total[15m]) > 0.1
+          and (
+            max without (signal, reason) (accelscope_device_signal_missing_info{
+              signal="workload_energy_joules_total", reason=~"unnamed_pod|no_answer"})
+            or avg_over_time(accelscope_device_utilization_ratio[15m]) > 0.01
+            and ignoring (kind, index, uuid) accelscope_workloads_over_limit > 0
+          )
+        for: 30m
+        keep_firing_for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: No workload is charged for {{ $value | humanizePercentage }} of the energy of GPU {{ $labels.index }} on {{ $labels.instance }}.
+
   - name: accelscope.tpus
     rules:
       - alert: AccelscopeTpuSliceIncomplete

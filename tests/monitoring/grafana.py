@@ -5,7 +5,7 @@ import re
 
 from tests.support.needs import ROOT
 
-NAMES = ("fleet", "node", "applications")
+NAMES = ("fleet", "node", "applications", "workloads")
 
 
 def dashboard(name):
@@ -44,7 +44,8 @@ class View:
 
     def _fill(self, text, **more):
         values = self.values | more
-        return re.sub(r"\$\{(\w+)\}|\$(\w+)", lambda it: values[it[1] or it[2]], text)
+        # $1 is label_replace's. Grafana leaves alone what is not a variable.
+        return re.sub(r"\$\{(\w+)\}|\$(?!\d)(\w+)", lambda it: values[it[1] or it[2]], text)
 
     def _options(self, variable):
         query = self._fill(variable["query"])

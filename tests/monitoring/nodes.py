@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 import pynvml
 
-from tests.fake_nvml import H100, Slice, steady
+from tests.fake_nvml import H100, Process, Slice, steady
 from tests.sources.host.trees import Tree, put
 from tests.support.commands import running
 from tests.support.needs import data_file
+from tests.workloads.node import Node
 
 _HOT_AND_BRAKED = (
     pynvml.nvmlClocksThrottleReasonHwThermalSlowdown
@@ -79,7 +80,10 @@ class FaultyNode:
     @contextmanager
     def running(self, folder):
         (web := folder / "web.yml").write_text("{}")
-        with running(f"--web.config.file={web}", env=self._driver.env | _OFTEN) as agent:
+        node = Node(folder)
+        self.gpus["old link"].run(Process(node.pod("team", "unnamed"), 100))
+        env = self._driver.env | node.env | _OFTEN | {"ACCELSCOPE_PATH_LOGS": str(folder / "none")}
+        with running(f"--web.config.file={web}", env=env) as agent:
             yield agent
 
     def break_down(self):

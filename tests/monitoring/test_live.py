@@ -3,13 +3,13 @@
 import math
 import re
 import socket
-import time
 from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
 import pytest
 
 from tests.monitoring import grafana, nodes, shipped
+from tests.monitoring.patience import eventually
 from tests.support.prometheus import prometheus
 from tests.support.waiting import wait_for
 
@@ -27,6 +27,7 @@ NEEDS_FAULTS = {
     "Most corrected memory errors",
     "MIG utilization",
     "MIG memory used",
+    "What attribution lacks",
 }
 STANDING_FAULTS = {
     ("AccelscopeAgentDown", "dead", None),
@@ -45,6 +46,8 @@ STANDING_FAULTS = {
     ("AccelscopeGpuLinkErrors", "faulty", "4"),
     ("AccelscopeGpuPcieDegraded", "faulty", "5"),
     ("AccelscopeGpuNeedsReset", "faulty", "5"),
+    ("AccelscopeEnergyUnattributed", "faulty", "5"),
+    ("AccelscopeGpuAllocatedButIdle", "gpu", "7"),  # the demo's notebook
     ("AccelscopeTpuSliceIncomplete", None, None),  # the demo is one host of four
 }
 SELECTOR = re.compile(r"(?<![:\w])(accelscope_\w+)(?:\{([^}]*)\})?")
@@ -207,7 +210,8 @@ def check_the_variables_offer_the_nodes_and_the_applications_own_metrics(server)
 def check_only_the_faults_raise_alerts(server):
     assert raised(server) == STANDING_FAULTS
     # One late scrape on a busy machine leaves AccelscopeAgentDown pending for a second.
-    of_demos = 'ALERTS{instance=~"gpu|tpu", alertname!="AccelscopeAgentDown"}'
+    excused = "AccelscopeAgentDown|AccelscopeGpuAllocatedButIdle"
+    of_demos = f'ALERTS{{instance=~"gpu|tpu", alertname!~"{excused}"}}'
     assert server.query(f"count_over_time({of_demos}[1h])") == []
 
 
@@ -237,15 +241,6 @@ def check_both_kinds_of_histogram_are_kept(server):
     at = server.query("time()")[1]
     native = server.value(f"sum(histogram_count({power}))", at)
     assert native == server.value(f'sum({power}_bucket{{le="+Inf"}})', at) > 0
-
-
-def eventually(check, server, seconds=20):
-    """A scrape that misses its 1 s takes a node's series away until the next."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with suppress(AssertionError, ValueError):  # ValueError: unpacking an empty result
-            return check(server)
-    return check(server)
 
 
 def test_the_dashboards_and_rules_tell_sound_nodes_from_faulty_ones(server, subtests):

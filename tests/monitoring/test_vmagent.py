@@ -81,3 +81,4 @@ def test_a_node_that_pushes_is_stored_under_its_name_and_fills_the_dashboards(tm
                     filled.add(panel["title"])
     assert {"GPU power", "Hottest", "GPUs by power", "Peaks against the cap"} <= filled
     assert {"Devices", "Quantiles of $latency", "Joules per token"} <= filled
+    assert {"By namespace", "By Slurm job", "Power by namespace", "Idle allocations"} <= filled
