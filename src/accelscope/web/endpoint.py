@@ -17,6 +17,7 @@ from accelscope.web.gate import Gate, load_policy
 from accelscope.web.routes import Routes
 
 if TYPE_CHECKING:
+    from accelscope.web.status.page import Page
     from accelscope.xla.messages import Summary
 
 
@@ -31,9 +32,11 @@ class Endpoint:
     ) -> None:
         self._store = store
         self._families = families
+        self._last_profile = last_profile
         self._process_families = ProcessFamilies()
         self._renderer = Renderer(self._all_families, config.interval)
-        routes = Routes(self._renderer, store.snapshot, first_poll, store.ledger.audience.note)
+        note_scrape = store.ledger.audience.note
+        routes = Routes(self._renderer, store.snapshot, first_poll, note_scrape, self._make_page)
         self._gate = Gate(load_policy(config.web.config_file), routes, self._count_refusal)
         self._server = server.CappedServer(self._gate, config.web, self._count_drop)
         self._address: Address | None = None
@@ -61,6 +64,12 @@ class Endpoint:
             self._renderer.interval_seconds = config.interval
 
         return apply
+
+    def _make_page(self) -> "Page":
+        from accelscope.web.status.feed import Feed
+        from accelscope.web.status.page import Page
+
+        return Page(Feed(self._store, self._families, self._last_profile))
 
     def _all_families(self) -> Iterator[Family]:
         if self._gate.policy.path is not None:

@@ -1,6 +1,8 @@
 """What each path answers. None of them touches a driver or a sensor."""
 
 from collections.abc import Awaitable, Callable
+from functools import cache
+from typing import TYPE_CHECKING
 
 from aiohttp import hdrs, web
 
@@ -8,14 +10,10 @@ from accelscope.export.formats import accepts_gzip, negotiate
 from accelscope.export.renderer import Renderer
 from accelscope.model.snapshot import Snapshot
 
-_INDEX = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><title>accelscope</title>
-<h1>accelscope</h1>
-<ul>
-<li><a href="metrics">Metrics</a>
-<li><a href="api/v1/snapshot">Snapshot</a>
-</ul>
-"""
+if TYPE_CHECKING:
+    from accelscope.web.status.page import Page
+
+_PAGE_FILES = "/status/"
 
 
 class Routes:
@@ -25,13 +23,16 @@ class Routes:
         snapshot: Callable[[], Snapshot],
         first_poll: Callable[[], Awaitable[None]],
         note_scrape: Callable[[str, float], None],
+        make_page: Callable[[], "Page"],
     ) -> None:
+        self._page = cache(make_page)
         self._note_scrape = note_scrape
         self._renderer = renderer
         self._snapshot = snapshot
         self._first_poll = first_poll
         self._table = {
-            "/": self._index,
+            "/": self._page_file,
+            "/status/data": self._page_data,
             "/metrics": self._metrics,
             "/api/v1/snapshot": self._snapshot_json,
             # That a probe is answered shows that the loop runs and that the listener is bound.
@@ -42,14 +43,21 @@ class Routes:
 
     async def __call__(self, request: web.BaseRequest) -> web.Response:
         route = self._table.get(request.path)
+        if route is None and request.path.startswith(_PAGE_FILES):
+            route = self._page_file
         if route is None:
             raise web.HTTPNotFound
         if request.method not in (hdrs.METH_GET, hdrs.METH_HEAD):
             raise web.HTTPMethodNotAllowed(request.method, (hdrs.METH_GET, hdrs.METH_HEAD))
         return await route(request)
 
-    async def _index(self, request: web.BaseRequest) -> web.Response:
-        return web.Response(text=_INDEX, content_type="text/html")
+    async def _page_file(self, request: web.BaseRequest) -> web.Response:
+        name = "index.html" if request.path == "/" else request.path.removeprefix(_PAGE_FILES)
+        return await self._page().file(request, name)
+
+    async def _page_data(self, request: web.BaseRequest) -> web.Response:
+        await self._first_poll()
+        return self._page().data(request)
 
     async def _ok(self, request: web.BaseRequest) -> web.Response:
         return web.Response(text="OK\n")

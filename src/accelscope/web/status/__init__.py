@@ -1,0 +1,1 @@
+"""The status page. Nothing here is imported until someone opens it."""

@@ -1,0 +1,102 @@
+// A card for each device: its six fields, its power, its health and its users.
+
+import { advice, at, html, section, svg, userText } from "./dom.js";
+import { faultsOf, findingList, worstLevel } from "./findings.js";
+import { UNKNOWN, capital, deviceName, gibibytes, isKnown, percent, span, whole } from "./format.js";
+import { heatmap, legend } from "./heatmap.js";
+
+const FIELDS = [
+  ["gpu_utilization", "Utilization", "%"],
+  ["tensor_core_utilization", "Tensor", "%"],
+  ["bandwidth_utilization", "Bandwidth", "%"],
+  ["memory_utilization", "Memory", "%"],
+  ["temperature", "Temperature", "°C"],
+  ["power_consumption", "Power", "W"],
+];
+
+export function devicesSection(now, axes, isCurrent) {
+  const cards = now.devices.map((device) => card(device, now, axes, isCurrent));
+  const hint = "To see this page with simulated GPUs, run `accelscope run --demo`.";
+  return section("devices", "Devices", axes.hasData && legend(),
+    cards.length ? html("div", { class: "grid" }, cards) : html("p", { class: "empty" }, "None. ", advice(hint)));
+}
+
+function card(device, now, axes, isCurrent) {
+  const id = `${device.kind}-${device.index}`;
+  const fault = worstLevel(faultsOf(device));
+  const level = isCurrent ? fault ?? (device.status === "ok" ? "ok" : "note") : "note";
+  const status = device.status === "ok" ? fault ?? "ok" : device.status;
+  return html("article", { id, class: `card device ${level}`, "aria-labelledby": `${id}-name` },
+    html("header", {},
+      html("h3", { id: `${id}-name` }, deviceName(device)),
+      userText(device.model, { class: "model", title: device.model }),
+      html("span", { class: "pill" }, isCurrent ? status : "unknown")),
+    html("div", { class: "readings" },
+      isCurrent && device.outage ? outage(device, now) : fields(device, isCurrent)),
+    html("div", {}, axes.has(device) && heatmap(device, axes, isCurrent)),
+    html("div", { class: "health" },
+      device.findings.length > 0 && findingList(device.findings, now),
+      isCurrent && !device.outage && reasons(device)),
+    html("div", {}, isCurrent && instances(device)),
+    html("div", { class: "users" }, isCurrent && users(device)),
+    html("details", {},
+      html("summary", {}, device.pci_bus_id || "Identity"), userText(device.uuid, { class: "uuid" })));
+}
+
+function outage({ outage: { text, remedy }, last_reading: last }, now) {
+  return html("div", { class: "outage" },
+    html("b", {}, capital(text)),
+    isKnown(last) && html("small", {}, `Last reading ${span(now.timestamp - last)} ago`),
+    remedy && html("small", {}, advice(remedy)));
+}
+
+function fields(device, isCurrent) {
+  const { memory_total_bytes: capacity, power_limit_watts: limit } = device;
+  const wholes = { temperature: 100, power_consumption: limit };
+  const details = {
+    memory_utilization: isKnown(capacity) && `of ${whole(capacity / 2 ** 30)} GiB`,
+    power_consumption: device.is_power_capped && "capped",
+  };
+  return html("dl", { class: "fields" }, FIELDS.map(([name, label, unit]) => {
+    const value = isCurrent ? device.state[name] : null;
+    const full = unit === "%" ? 100 : wholes[name];
+    const reading = isKnown(value)
+      ? [html("b", {}, whole(value)), html("small", {}, [unit, details[name]].filter(Boolean).join(" "))]
+      : [html("span", { "aria-hidden": true }, UNKNOWN), html("span", { class: "unseen" }, "unknown")];
+    return html("div", { "data-field": name },
+      html("dt", {}, label), html("dd", {}, reading, meter(isKnown(value) && full ? value / full : null)));
+  }));
+}
+
+const meter = (share) =>
+  svg("svg", { class: isKnown(share) ? "meter" : "meter blank", "aria-hidden": true },
+    share > 0 && svg("rect", { width: at(Math.min(1, share)), height: "100%" }));
+
+function reasons({ missing }) {
+  return [...new Set(Object.values(missing))].map((reason) => {
+    const labels = FIELDS.filter(([name]) => missing[name] === reason).map(([, label]) => label);
+    const subject = labels.length === FIELDS.length ? "No readings" : labels.join(", ");
+    return html("p", { class: "reason" }, html("a", { href: "#missing" }, subject), `: ${reason}`);
+  });
+}
+
+const row = (name, ...figures) =>
+  html("li", {}, html("span", {}, name), html("small", {}, figures.filter(Boolean).join(" · ")));
+
+function instances({ instances: found }) {
+  return found.length > 0 && html("ul", { class: "rows", "aria-label": "MIG instances" }, found.map((each) =>
+    row([`MIG ${each.id} `, userText(each.profile, { class: "muted" })],
+      isKnown(each.gpu_utilization) && percent(each.gpu_utilization),
+      `${gibibytes(each.memory_used_bytes)} of ${gibibytes(each.memory_total_bytes)} GiB`)));
+}
+
+function users({ workloads, workload_count: count, sees_workloads: isSeen }) {
+  const rows = workloads.map((each) =>
+    row([userText(each.name), each.processes.map(({ name, pid }) => html("small", {}, userText(name), ` (${pid})`))],
+      each.gpu_instances.length > 0 && `MIG ${each.gpu_instances.join(", ")}`,
+      isKnown(each.utilization) && percent(each.utilization / 100),
+      isKnown(each.memory_bytes) && `${gibibytes(each.memory_bytes)} GiB`));
+  if (count > rows.length) rows.push(row(`and ${count - rows.length} more`));
+  if (!rows.length) return html("p", { class: "muted" }, isSeen ? "No workload" : "Workloads unknown");
+  return html("ul", { class: "rows", "aria-label": "Workloads" }, rows);
+}

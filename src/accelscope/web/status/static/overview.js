@@ -1,0 +1,73 @@
+// The top of the page: whether anything is wrong, and the node's totals.
+
+import { faultsOf, findingText, worstLevel } from "./findings.js";
+import { figures, html } from "./dom.js";
+import { capital, celsius, clock, deviceName, isKnown, percent, plural, sum, watts, whole } from "./format.js";
+
+export function verdictOf(now, { state, failure }) {
+  const since = now ? ` What is left below is from ${clock(now.timestamp)}.` : "";
+  if (state === "lost") {
+    return { level: "critical", title: "The agent does not answer", detail: `${failure}.${since}` };
+  }
+  if (!now || state === "waiting") return { level: "note", title: "Waiting for the agent", detail: since };
+  const verdict = health(now);
+  if (state !== "frozen") return verdict;
+  return { ...verdict, title: `Frozen at ${clock(now.timestamp)}: ${verdict.title}` };
+}
+
+function health({ devices, source_faults, missing }) {
+  const sick = devices.filter((each) => faultsOf(each).length);
+  const rows = [
+    ...source_faults.map(({ subject, finding }) => ({ subject, faults: [finding] })),
+    ...sick.map((each) => ({ subject: deviceName(each), link: `#${each.kind}-${each.index}`, faults: faultsOf(each) })),
+  ].map((row) => ({ ...row, level: worstLevel(row.faults) }));
+  const noun = devices[0]?.kind.toUpperCase();
+  if (rows.length) {
+    rows.sort((a, b) => (b.level === "critical") - (a.level === "critical"));
+    const title = sick.length
+      ? `${sick.length} of ${plural(devices.length, noun)} need${sick.length === 1 ? "s" : ""} attention`
+      : "Part of this node cannot be read";
+    return { level: rows[0].level, title, rows };
+  }
+  if (!devices.length) {
+    const reason = missing.find((each) => /^Source (nvml|tpu|replay)$/.test(each.subjects[0]));
+    return { level: "note", title: "No GPU or TPU found", detail: reason && `${capital(reason.detail)}.` };
+  }
+  const statuses = [...new Set(devices.map((each) => each.status))].filter((each) => each !== "ok");
+  const counts = statuses.map((status) => `${devices.filter((each) => each.status === status).length} ${status}`);
+  const all = plural(devices.length, noun);
+  if (devices.some((each) => each.outage)) return { level: "note", title: `${all}: ${counts.join(", ")}` };
+  return { level: "ok", title: `${all}, no faults`, detail: counts.join(", ") };
+}
+
+export function overview(now, { level, title, detail, rows }, isCurrent) {
+  const faults = rows?.map(({ subject, link, level: rowLevel, faults: found }) =>
+    html("li", { class: rowLevel },
+      html(link ? "a" : "b", { href: link }, subject),
+      html("span", {}, found.map((each) => findingText(each, now)).join(" · "))));
+  return html("section", { id: "overview", class: `card ${level}`, "aria-label": "Overview" },
+    html("div", { class: "verdict" }, html("h2", {}, title), detail && html("p", {}, detail)),
+    isCurrent && totals(now),
+    faults && html("ul", { class: "faults" }, faults));
+}
+
+function totals({ devices, host, tpu_topology: slice, sources }) {
+  const over = (label, field, combine) => {
+    const values = devices.map((each) => each.state[field]).filter(isKnown);
+    const part = values.length < devices.length && `${values.length} of ${devices.length}`;
+    return values.length > 0 && [label, combine(values), part];
+  };
+  const isPretend = sources.includes("demo") || sources.includes("replay");
+  const ofHost = (label, field, format) =>
+    isKnown(host?.[field]) && [`Host ${label}`, format(host[field]), isPretend && "real"];
+  return figures([
+    over("Power", "power_consumption", (values) => watts(sum(values))),
+    over("Mean utilization", "gpu_utilization", (values) => percent(sum(values) / values.length / 100)),
+    over("Hottest", "temperature", (values) => celsius(Math.max(...values))),
+    isKnown(slice?.num_chips) &&
+      ["Slice", `${whole(slice.num_chips)} chips`, isKnown(slice.num_hosts) && plural(slice.num_hosts, "host")],
+    ofHost("memory", "memory_utilization", (value) => percent(value / 100)),
+    ofHost("CPU", "temperature", celsius),
+    ofHost("RAPL", "power_consumption", watts),
+  ]);
+}
