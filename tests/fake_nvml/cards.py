@@ -12,6 +12,8 @@ PAGES = ("pages_corrected", "pages_uncorrected", "pages_pending")
 SINCE_LOAD = (
     *("ecc_corrected", "ecc_uncorrected"),
     *("power_cap_ns", "sync_boost_ns", "sw_thermal_ns", "hw_thermal_ns", "power_brake_ns"),
+    *("thermal_ns", "board_limit_ns", "low_use_ns", "reliability_ns"),
+    *("all_links_flit_crc", "all_links_data_crc", "all_links_replays", "all_links_recoveries"),
     *("pcie_replays", "pcie_correctable", "pcie_non_fatal", "pcie_fatal"),
     # Of each link. Traffic is in KiB, or in bytes from Blackwell on.
     *("nvlink_tx", "nvlink_rx", "nvlink_crc", "nvlink_replays", "nvlink_recoveries"),
@@ -58,6 +60,24 @@ H100 = {
     "ecc_untouched": 0,  # 1 leaves ECC's records as they were, as old drivers do with ECC off
     **dict.fromkeys((*ECC, *ROWS, *SINCE_LOAD), 0),
     **dict.fromkeys(PAGES),
+    **dict.fromkeys(("gpm_integer", "gpm_dfma", "gpm_hmma", "gpm_imma"), 0),
+    **dict.fromkeys(("gpm_fp64", "gpm_fp32", "gpm_fp16"), 0),
+    **dict.fromkeys(("gpm_nvlink_tx_mib", "gpm_nvlink_rx_mib"), 0),
+    **dict.fromkeys(("nvlink_tx_rate", "nvlink_rx_rate"), 0),  # KiB/s on each link, on top
+    "performance_state": 0,
+    "max_sm_mhz": 1980,
+    "max_memory_mhz": 2619,
+    "shutdown_celsius": 92,
+    "slowdown_celsius": 89,
+    "vgpu_licensed": None,  # None is a card that takes no licence
+    "peer_status": 0,
+    "brand": 14,
+    "serial": "1650000000001",
+    "vbios": "96.00.74.00.01",
+    "inforom_image": "G520.0200.00.05",
+    "inforom_oem": "2.1",
+    "inforom_ecc": "7.16",
+    "inforom_power": None,
 }
 
 L40S = H100 | {

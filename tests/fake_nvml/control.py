@@ -195,6 +195,7 @@ class FakeDriver(_Scripted):
         self.kernel = FakeKernel(self._directory)
         self.gpus = []
         values = {"version": "590.48.01", "first_slowdown_field": 269, "loads": 0}
+        values["nvml_version"] = "13.590.48.01"
         super().__init__(self._shared.driver, values)
         self.install(without)
 

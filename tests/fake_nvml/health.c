@@ -64,8 +64,24 @@ static const char *key_of(unsigned id) {
     case NVML_FI_DEV_NVLINK_LINK_COUNT: return "nvlinks";
     case NVML_FI_DEV_CLOCKS_EVENT_REASON_SW_POWER_CAP: return "power_cap_ns";
     case NVML_FI_DEV_CLOCKS_EVENT_REASON_SYNC_BOOST: return "sync_boost_ns";
+    case NVML_FI_DEV_PERF_POLICY_THERMAL: return "thermal_ns";
+    case NVML_FI_DEV_PERF_POLICY_BOARD_LIMIT: return "board_limit_ns";
+    case NVML_FI_DEV_PERF_POLICY_LOW_UTILIZATION: return "low_use_ns";
+    case NVML_FI_DEV_PERF_POLICY_RELIABILITY: return "reliability_ns";
+    case NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL: return "all_links_flit_crc";
+    case NVML_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL: return "all_links_data_crc";
+    case NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL: return "all_links_replays";
+    case NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL: return "all_links_recoveries";
     default: return NULL;
     }
+}
+
+/* What one link has carried since the clock's start, at its steady rate. */
+static double streamed_kib(Table *gpu, unsigned id) {
+    if (id != NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX && id != NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX)
+        return 0;
+    int sends = id == NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX;
+    return find(gpu, sends ? "nvlink_tx_rate" : "nvlink_rx_rate")->number * now_us() / 1e6;
 }
 
 static const char *key_on_each_link(Table *gpu, unsigned id) {
@@ -100,8 +116,15 @@ nvmlReturn_t read_health_field(Table *gpu, nvmlFieldValue_t *field) {
         field->value.ullVal = now_us() * 1000;
         return NVML_SUCCESS;
     }
+    int links = find(gpu, "nvlinks")->number;
+    if (!key && field->scopeId == UINT32_MAX) { /* the sum over all links */
+        if (!links || !(key = key_on_each_link(gpu, id))) return NVML_ERROR_NOT_SUPPORTED;
+        READ(field->value.ullVal, key);
+        field->value.ullVal = links * (field->value.ullVal + (uint64_t)streamed_kib(gpu, id));
+        return NVML_SUCCESS;
+    }
     if (!key) {
-        if (field->scopeId >= find(gpu, "nvlinks")->number) return NVML_ERROR_NOT_SUPPORTED;
+        if (field->scopeId >= links) return NVML_ERROR_NOT_SUPPORTED;
         int down = (int64_t)find(gpu, "nvlink_down_mask")->number >> field->scopeId & 1;
         if (id == NVML_FI_DEV_NVLINK_GET_STATE) {
             field->value.ullVal = down ? NVML_NVLINK_STATE_INACTIVE : NVML_NVLINK_STATE_ACTIVE;
@@ -110,6 +133,7 @@ nvmlReturn_t read_health_field(Table *gpu, nvmlFieldValue_t *field) {
         if (down || !(key = key_on_each_link(gpu, id))) return NVML_ERROR_NOT_SUPPORTED;
     }
     READ(field->value.ullVal, key);
+    field->value.ullVal += (uint64_t)streamed_kib(gpu, id);
     return NVML_SUCCESS;
 }
 

@@ -172,6 +172,8 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *me
     if (mig_slot(device) < 0) return read_memory(gpu, memory);
     READ(memory->total, of_mig(gpu, mig_slot(device), "total")->key);
     READ(memory->used, of_mig(gpu, mig_slot(device), "used")->key);
+    memory->reserved = 0;
+    memory->free = memory->total - memory->used;
     return NVML_SUCCESS;
 }
 
@@ -314,6 +316,15 @@ static const struct { unsigned id; const char *key; } gpm_metrics[] = {
     {NVML_GPM_METRIC_PCIE_RX_PER_SEC, "gpm_pcie_rx_mib"},
     {NVML_GPM_METRIC_ANY_TENSOR_UTIL, "gpm_tensor"},
     {NVML_GPM_METRIC_DRAM_BW_UTIL, "gpm_bandwidth"},
+    {NVML_GPM_METRIC_INTEGER_UTIL, "gpm_integer"},
+    {NVML_GPM_METRIC_DFMA_TENSOR_UTIL, "gpm_dfma"},
+    {NVML_GPM_METRIC_HMMA_TENSOR_UTIL, "gpm_hmma"},
+    {NVML_GPM_METRIC_IMMA_TENSOR_UTIL, "gpm_imma"},
+    {NVML_GPM_METRIC_FP64_UTIL, "gpm_fp64"},
+    {NVML_GPM_METRIC_FP32_UTIL, "gpm_fp32"},
+    {NVML_GPM_METRIC_FP16_UTIL, "gpm_fp16"},
+    {NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC, "gpm_nvlink_tx_mib"},
+    {NVML_GPM_METRIC_NVLINK_TOTAL_RX_PER_SEC, "gpm_nvlink_rx_mib"},
 };
 enum { GPM_METRICS = sizeof gpm_metrics / sizeof *gpm_metrics, GPM_SPACING_US = 100000 };
 
