@@ -56,6 +56,26 @@ workloads:
   # A folder with a file for each GPU, which lists its Slurm jobs. See docs/slurm.md.
   job_mapping_dir: null
 
+# Also serve dcgm-exporter's metrics. See docs/dcgm.md.
+dcgm:
+  enabled: false
+  # Its counters file, which chooses the fields. null means its default set.
+  counters: null
+  # Hostname, as in its releases up to 4.8.2, or hostname. null leaves the label out.
+  host_label: Hostname
+  # What has series: gpus, MIG instances, or flex for a GPU's instances where it has any.
+  devices: flex
+  # Pod labels. null adds them where the kubelet is in reach, and true also warns where it is not.
+  kubernetes: null
+  # A series for each pod on a shared GPU, in place of one. Sums then count that GPU several times.
+  shared_gpus: false
+  # A series for each Slurm job on a GPU, with the label hpc_job.
+  hpc_jobs: true
+  dashes_in_model_name: false
+  # How far back Xid errors are counted, up to 24h, and clock events, up to 1h.
+  xid_window: 5m
+  clock_events_window: 5m
+
 control:
   # Where each agent puts its socket for `accelscope pause` and `resume`. {uid} is the user's id.
   # It must belong to that user, and no other may be able to write to it. null means no socket.

@@ -12,12 +12,13 @@ from accelscope.config.load import check_reloadable
 from accelscope.config.schema import Config
 from accelscope.control import server as control
 from accelscope.model.metrics import Family
-from accelscope.model.readings import TICK_SECONDS
+from accelscope.model.readings import NO_EXTRAS, TICK_SECONDS
 from accelscope.model.selection import DeviceSelection
 from accelscope.sources.running import RunningSources
 from accelscope.store.store import Store
 
 if TYPE_CHECKING:
+    from accelscope.export.dcgm.exporter import Exporter
     from accelscope.ingest.applications import Applications
     from accelscope.web.endpoint import Endpoint
     from accelscope.xla.watcher import Watcher
@@ -36,6 +37,7 @@ class Daemon:
         self.store.ledger.settings = config.workloads
         self._sources = RunningSources(self.store, self._take_datagram)
         self._endpoint: Endpoint | None = None
+        self._dcgm: Exporter | None = None
         self._applications: Applications | None = None
         if config.demo or config.statsd.listen_udp or config.statsd.listen_unixgram:
             from accelscope.ingest import applications
@@ -52,6 +54,8 @@ class Daemon:
 
     def families(self) -> tuple[Family, ...]:
         own = (*self.store.families(), *(self.xla.families if self.xla else ()))
+        if self._dcgm is not None:
+            own += self._dcgm.families(self.store.gpu_views())
         return own if self._applications is None else (*own, *self._applications.families())
 
     def collect(self) -> tuple[Family, ...]:
@@ -63,6 +67,8 @@ class Daemon:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         config = self._config
+        self._dcgm = _dcgm_exporter(config)
+        extras = self._dcgm.extras if self._dcgm else NO_EXTRAS
         async with AsyncExitStack() as stack:
             if config.web.listen_address is not None:
                 # Imported here: aiohttp is a third of the start-up time, and a snapshot lacks it.
@@ -77,7 +83,7 @@ class Daemon:
                     lambda: self.xla.summary if self.xla else None,
                 )
                 await stack.enter_async_context(self._endpoint.serving(config.web.listen_address))
-            sources = self._sources.prepare(config)
+            sources = self._sources.prepare(config, extras)
             if self._applications is not None:
                 stack.enter_context(self._applications.listener.listening(config.statsd))
             if (directory := config.control.directory) is not None:
@@ -86,7 +92,7 @@ class Daemon:
             for source in sources:
                 self.store.expect_source(source.name)
             stack.push_async_callback(self._sources.close)
-            await self._sources.switch(config, sources)
+            await self._sources.switch(config, extras, sources)
             stack.callback(asyncio.create_task(self._keep_house()).cancel)
             if self.url is not None:
                 log.info("Serving %s/metrics", self.url)
@@ -96,14 +102,16 @@ class Daemon:
         """Put a new config in force, or raise ConfigError with nothing changed."""
         check_reloadable(self._config, config)
         apply_web = None if self._endpoint is None else await self._endpoint.prepare(config)
-        sources = await asyncio.to_thread(self._sources.prepare, config)
-        self._config = config
+        dcgm = await asyncio.to_thread(_dcgm_exporter, config, self._dcgm)
+        extras = dcgm.extras if dcgm else NO_EXTRAS
+        sources = await asyncio.to_thread(self._sources.prepare, config, extras)
+        self._config, self._dcgm = config, dcgm
         self.store.ledger.settings = config.workloads
         if apply_web is not None:
             apply_web()
         if self._applications is not None:
             self._applications.registry.reconfigure(config.statsd, config.histograms.application)
-        gone = await self._sources.switch(config, sources)
+        gone = await self._sources.switch(config, extras, sources)
         selection = DeviceSelection(config.devices.include, config.devices.exclude)
         self.store.reconfigure(config.histograms, selection, gone)
 
@@ -123,3 +131,13 @@ class Daemon:
             self.store.tick()
             if self._applications is not None:
                 self._applications.registry.tick()
+            if self._dcgm is not None:
+                self._dcgm.gaps.tick(self.store.gpu_views)
+
+
+def _dcgm_exporter(config: Config, previous: "Exporter | None" = None) -> "Exporter | None":
+    if not config.dcgm.enabled:
+        return None
+    from accelscope.export.dcgm.exporter import Exporter
+
+    return Exporter(config.dcgm, previous)

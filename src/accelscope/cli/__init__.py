@@ -7,6 +7,7 @@ from typing import NoReturn
 import click
 
 from accelscope.cli.check_config import check_config
+from accelscope.cli.dcgm_exporter import dcgm_exporter
 from accelscope.cli.doctor import doctor
 from accelscope.cli.pause import pause, resume
 from accelscope.cli.profile import profile
@@ -19,7 +20,7 @@ from accelscope.model.version import VERSION
 
 
 @click.group(
-    commands=[run, snapshot, doctor, pause, resume, report, profile, check_config],
+    commands=[run, dcgm_exporter, snapshot, doctor, pause, resume, report, profile, check_config],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(VERSION, prog_name="accelscope")

@@ -24,6 +24,11 @@ def check_config(file: str | None, config_file: str | None, show: bool) -> None:
         from accelscope.web.gate import load_policy
 
         load_policy(config.web.config_file)
+    if config.dcgm.enabled:
+        from accelscope.export.dcgm.counters import choose
+
+        for warning in choose(config.dcgm.counters).warnings:
+            click.echo(f"warning: {printable(warning)}", err=True)
     if config.tpu.enabled and config.tpu != Tpu():
         from accelscope.sources.tpu.layout import work_out
 

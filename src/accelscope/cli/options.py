@@ -77,6 +77,9 @@ RUN_FLAGS = (
         "Take them on a Unix datagram socket.",
     ),
     Flag("--xla.watch", "xla.watch", "DIR", "Export the XLA captures in this log folder."),
+    Flag("--dcgm", "dcgm.enabled", None, "Also serve dcgm-exporter's metrics."),
+    Flag("--dcgm.counters", "dcgm.counters", "FILE", "Its counters CSV. [default: its usual set]"),
+    Flag("--dcgm.host-label", "dcgm.host_label", "NAME", "Or hostname. [default: Hostname]"),
     CONTROL_FLAG,
     *SOURCE_FLAGS,
 )
@@ -112,6 +115,8 @@ def load_config(given: Mapping[str, Any], defaults: Mapping[str, Any] | None = N
     config = load(from_source(defaults), file, from_environment(os.environ), flags)
     if given.get("demo_kind") and not config.demo:
         raise ConfigError("--demo.kind goes with --demo")
+    if (given.get("dcgm_counters") or given.get("dcgm_host_label")) and not config.dcgm.enabled:
+        raise ConfigError("--dcgm.counters and --dcgm.host-label go with --dcgm")
     return config
 
 

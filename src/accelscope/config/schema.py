@@ -67,6 +67,19 @@ class Workloads(Struct, frozen=True):
     job_mapping_dir: Annotated[str | None, optional(values.text)] = None
 
 
+class Dcgm(Struct, frozen=True):
+    enabled: Switch = False
+    counters: Annotated[str | None, optional(values.text)] = None
+    host_label: Annotated[str | None, optional(values.exactly("Hostname", "hostname"))] = "Hostname"
+    devices: Annotated[str, one_of("flex", "gpus", "instances")] = "flex"
+    kubernetes: Annotated[bool | None, optional(values.switch)] = None
+    shared_gpus: Switch = False
+    hpc_jobs: Switch = True
+    dashes_in_model_name: Switch = False
+    xid_window: Annotated[float, Duration("1ms", "24h")] = 300.0
+    clock_events_window: Annotated[float, Duration("1ms", "1h")] = 300.0
+
+
 class Control(Struct, frozen=True):
     directory: Annotated[str | None, optional(values.text)] = "/tmp/accelscope-{uid}"
 
@@ -149,6 +162,7 @@ class Config(Struct, frozen=True):
     nvml: Nvml = Nvml()
     tpu: Tpu = Tpu()
     workloads: Workloads = Workloads()
+    dcgm: Dcgm = Dcgm()
     control: Control = Control()
     host: Host = Host()
     demo: Switch = False

@@ -117,6 +117,17 @@ def one_of(*choices: str, **aliases: str) -> Parser[str]:
     return parse
 
 
+def exactly(*choices: str) -> Parser[str]:
+    """For choices that differ only in their case."""
+
+    def parse(value: Any) -> str:
+        if (word := _spelling(value)) not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return word
+
+    return parse
+
+
 def address(value: Any) -> Address:
     match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]*)):(\d{1,5})", _spelling(value), re.ASCII)
     if not match or int(match[3]) > 65535:

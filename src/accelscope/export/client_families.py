@@ -7,7 +7,7 @@ from prometheus_client import Metric as ClientFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from accelscope.model.metrics import Distribution, Family
+from accelscope.model.metrics import Distribution, Family, Metric
 
 
 @lru_cache(maxsize=256)
@@ -15,10 +15,15 @@ def _bounds(edges: tuple[float, ...]) -> tuple[str, ...]:
     return (*map(floatToGoString, edges), "+Inf")
 
 
+def is_bare_counter(metric: Metric) -> bool:
+    """One without `_total`, which neither OpenMetrics nor prometheus_client can call a counter."""
+    return metric.type == "counter" and not metric.name.endswith("_total")
+
+
 def to_client(family: Family) -> ClientFamily:
     metric = family.metric
     name = metric.name.removesuffix("_total") if metric.type == "counter" else metric.name
-    result = ClientFamily(name, metric.help, metric.type)
+    result = ClientFamily(name, metric.help, "unknown" if is_bare_counter(metric) else metric.type)
     for label_values, value in family.series:
         labels = dict(metric.pairs(label_values))
         if isinstance(value, Distribution):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from prometheus_client import exposition as text_exposition
 from prometheus_client.openmetrics import exposition as openmetrics_exposition
 
-from accelscope.export.client_families import FamilyCollector
+from accelscope.export.client_families import FamilyCollector, is_bare_counter
 from accelscope.model.metrics import Distribution, Family
 
 _EOF = b"# EOF\n"
@@ -36,7 +36,14 @@ def _in_pieces(generate: Callable[[FamilyCollector], bytes], family: Family) -> 
         yield text.split(b"\n", 2)[2] if start else text  # HELP and TYPE come once
 
 
-_text = partial(_in_pieces, text_exposition.generate_latest)
+def _text(family: Family) -> Iterator[bytes]:
+    pieces = _in_pieces(text_exposition.generate_latest, family)
+    if family.series and is_bare_counter(family.metric):
+        help_line, _, samples = next(pieces).split(b"\n", 2)
+        yield b"%b\n# TYPE %b counter\n%b" % (help_line, family.metric.name.encode(), samples)
+    yield from pieces
+
+
 _openmetrics = partial(_in_pieces, openmetrics_exposition.generate_latest)
 
 

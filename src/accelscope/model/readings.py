@@ -70,6 +70,27 @@ class Gauges:
 
 
 @dataclass(frozen=True, slots=True)
+class WantedExtras:
+    """Readings that no metric of our own shows. A source takes only those that are named."""
+
+    names: frozenset[str] = frozenset()
+    event_window_seconds: float = 0.0
+    """How far back `clock_events` counts."""
+
+
+NO_EXTRAS = WantedExtras()
+
+
+@dataclass(frozen=True, slots=True)
+class Extras:
+    """The answer to `WantedExtras`. One that has parts, such as peers, has the keys `name/part`."""
+
+    values: Mapping[str, float]
+    texts: Mapping[str, str] = field(default_factory=dict)
+    missing: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
 class MigInstance:
     gpu_instance: int
     profile: str
@@ -77,6 +98,7 @@ class MigInstance:
     """Keyed as `device_metrics.MIG_SIGNALS` is."""
     uuids: Sequence[str] = ()
     """Of the MIG devices in it."""
+    extras: Extras | None = None
 
 
 def memory_signals(used_bytes: float, total_bytes: float) -> dict[str, float]:
@@ -113,6 +135,8 @@ class DeviceReading:
     """The device is well, and has nothing to say until a workload runs."""
     usage: Usage | None = None
     """`None` from a source that cannot tell who uses its devices."""
+    extras: Extras | None = None
+    """Comes and goes with `gauges`."""
 
 
 @dataclass(frozen=True, slots=True)

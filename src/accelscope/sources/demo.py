@@ -8,7 +8,17 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from accelscope.model import reasons
-from accelscope.model.readings import DeviceReading, Gauges, Identity, Sink, Trace, memory_signals
+from accelscope.model.readings import (
+    NO_EXTRAS,
+    DeviceReading,
+    Extras,
+    Gauges,
+    Identity,
+    Sink,
+    Trace,
+    WantedExtras,
+    memory_signals,
+)
 from accelscope.model.selection import DeviceSelection
 from accelscope.sources import demo_workloads
 from accelscope.sources.base import ticks
@@ -22,6 +32,8 @@ _STEP_US = 20_000
 _STEP_SECONDS = _STEP_US / 1e6
 _MAX_BACKLOG_US = 2_400_000  # as much as a real driver buffers
 _MIB = 1 << 20
+_TOTAL_MIB = 81_559
+_RESERVED_MIB = 479
 _LIMIT_WATTS = 700.0
 _CAPPED_WATTS = 646.0  # where the simulated clocks begin to fall
 
@@ -75,7 +87,14 @@ def _idle() -> Iterator[Load]:
 
 
 class SimulatedGpu:
-    def __init__(self, index: int, start_us: int, send: Callable[[bytes], None]) -> None:
+    def __init__(
+        self,
+        index: int,
+        start_us: int,
+        send: Callable[[bytes], None],
+        extras: WantedExtras = NO_EXTRAS,
+    ) -> None:
+        self._wanted = extras.names
         self.identity = Identity(
             "gpu",
             index,
@@ -130,7 +149,23 @@ class SimulatedGpu:
             usage=demo_workloads.usage(
                 self.identity.index, self.identity.uuid, self._used_mib * _MIB, mean.busy_percent
             ),
+            extras=self._extras(mean, watts) if gauges_due and self._wanted else None,
         )
+
+    def _extras(self, load: Load, watts: list[float]) -> Extras:
+        rates = self._health.rates
+        values = {
+            "power_usage_watts": round(sum(watts) / len(watts), 3),
+            "power_instant_watts": watts[-1],
+            "memory_reserved_bytes": _RESERVED_MIB * _MIB,
+            "memory_free_bytes": (_TOTAL_MIB - _RESERVED_MIB - self._used_mib) * _MIB,
+            "engine_percent": round(load.busy_percent, 1),
+            "pcie_transmit_mib_per_second": rates["pcie_transmit_bytes"] / _MIB,
+            "pcie_receive_mib_per_second": rates["pcie_receive_bytes"] / _MIB,
+            "nvlink_kib_per_second": 2 * rates["nvlink_transmit_bytes"] / 1024,
+            "vgpu_licensed": 0,
+        }
+        return Extras({name: values[name] for name in self._wanted & values.keys()})
 
     def _settled_celsius(self) -> float:
         return self._inlet_celsius + 0.062 * self._watts
@@ -159,7 +194,7 @@ class SimulatedGpu:
                 "sm_percent": round(0.55 * load.busy_percent + 0.6 * load.tensor_percent, 1),
                 "occupancy_percent": round(0.1 * load.busy_percent + 0.4 * load.bandwidth_percent),
                 **self._health.gauges(watts > _CAPPED_WATTS),
-                **memory_signals(self._used_mib * _MIB, 81_559 * _MIB),
+                **memory_signals(self._used_mib * _MIB, _TOTAL_MIB * _MIB),
             }
         )
 
@@ -173,7 +208,9 @@ class DemoSource:
         selection: DeviceSelection,
         send: Callable[[bytes], None],
         custody: Custody,
+        extras: WantedExtras,
     ) -> None:
+        self._extras = extras
         self._custody = custody
         self._send = send
         self._interval_seconds = interval_seconds
@@ -182,7 +219,7 @@ class DemoSource:
     async def run(self, sink: Sink) -> None:
         log.warning("Demo: the GPUs are simulated, and no real GPU is read. Host metrics are real.")
         start_us = time.monotonic_ns() // 1000
-        gpus = [SimulatedGpu(index, start_us, self._send) for index in range(8)]
+        gpus = [SimulatedGpu(index, start_us, self._send, self._extras) for index in range(8)]
         gpus = [g for g in gpus if self._selection.allows(g.identity.index, g.identity.uuid)]
 
         def on_pause() -> None:

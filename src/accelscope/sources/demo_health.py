@@ -17,6 +17,8 @@ class Health:
         self._is_worn = index == _WORN_INDEX
         not_on_hopper = ("energy_joules", "nvlink_receive_errors")
         self._totals = {name: 0.0 for name in COUNTS if name not in not_on_hopper}
+        self.rates: dict[str, float] = {}
+        """How fast the totals rose in the last advance."""
 
     def advance(self, seconds: float, busy: float, exchanging: float, capped: float) -> None:
         """The last three are shares of the time."""
@@ -32,6 +34,7 @@ class Health:
             rates |= {"nvlink_crc_errors": 1 / 90, "nvlink_replay_errors": 1 / 90}
         for name, rate in rates.items():
             self._totals[name] += rate * seconds
+        self.rates = rates
 
     def counts(self) -> dict[str, float]:
         return {n: v if n.endswith("_seconds") else int(v) for n, v in self._totals.items()}

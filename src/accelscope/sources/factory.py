@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accelscope.config.schema import Config, Tpu, Workloads
+from accelscope.model.readings import WantedExtras
 from accelscope.model.selection import DeviceSelection
 from accelscope.sources.base import Source
 from accelscope.sources.custody import Custody
@@ -22,22 +23,23 @@ def _tpu_chips(sysfs: str) -> list[Chip]:
     return find_chips(Path(sysfs))
 
 
-def _schedulers(settings: Workloads) -> dict[str, object]:
+def _schedulers(config: Config) -> dict[str, object]:
     wanted: dict[str, object] = {}
-    socket = settings.kubelet_socket
+    settings, socket = config.workloads, config.workloads.kubelet_socket
+    is_asked_for = socket != Workloads().kubelet_socket or config.dcgm.kubernetes
     # Its folder, since the socket itself is gone while the kubelet restarts.
-    if socket and (socket != Workloads().kubelet_socket or os.access(Path(socket).parent, os.X_OK)):
+    if socket and (is_asked_for or os.access(Path(socket).parent, os.X_OK)):
         wanted["kubelet"] = socket, settings.interval
     if settings.job_mapping_dir is not None:
         wanted["job_mapping"] = settings.job_mapping_dir, settings.interval
     return wanted
 
 
-def source_settings(config: Config) -> dict[str, object]:
+def source_settings(config: Config, extras: WantedExtras) -> dict[str, object]:
     """By name, with the settings whose change makes a reload start the source anew."""
     wanted: dict[str, object] = {}
     if config.demo:
-        wanted["demo"] = config.interval, config.devices
+        wanted["demo"] = config.interval, config.devices, extras
     elif config.replay.file:
         wanted["replay"] = config.replay
     else:
@@ -45,9 +47,9 @@ def source_settings(config: Config) -> dict[str, object]:
         if chips or (config.tpu.enabled and (config.tpu != Tpu() or _TPU_VARIABLE in os.environ)):
             wanted["tpu"] = config.interval, config.devices
         if config.nvml.enabled and not chips:
-            wanted["nvml"] = config.interval, config.devices, config.nvml
+            wanted["nvml"] = config.interval, config.devices, config.nvml, extras
             if config.workloads.enabled:
-                wanted |= _schedulers(config.workloads)
+                wanted |= _schedulers(config)
     if config.host.enabled:
         wanted["host"] = config.interval, config.host
     if config.xla.watch is not None:
@@ -56,7 +58,12 @@ def source_settings(config: Config) -> dict[str, object]:
 
 
 def make_source(
-    name: str, config: Config, send: Callable[[bytes], None], custody: Custody, previous: Any
+    name: str,
+    config: Config,
+    extras: WantedExtras,
+    send: Callable[[bytes], None],
+    custody: Custody,
+    previous: Any,
 ) -> Source:
     """`send` takes the StatsD lines of the demo's workloads.
 
@@ -74,7 +81,7 @@ def make_source(
     if name == "demo":
         from accelscope.sources.demo import DemoSource
 
-        return DemoSource(config.interval, selection, send, custody)
+        return DemoSource(config.interval, selection, send, custody, extras)
     if name == "replay":
         from accelscope.sources.smilog.replay import ReplaySource
 
@@ -82,7 +89,7 @@ def make_source(
     if name == "nvml":
         from accelscope.sources.nvml.source import NvmlSource
 
-        return NvmlSource(config, selection, custody, previous)
+        return NvmlSource(config, selection, custody, extras, previous)
     if name == "kubelet" and (socket := config.workloads.kubelet_socket):
         from accelscope.sources.schedulers.kubelet import list_allocations
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from accelscope.config.schema import Config
-from accelscope.model.readings import Sink
+from accelscope.model.readings import Sink, WantedExtras
 from accelscope.sources.base import Source
 from accelscope.sources.custody import Custody
 from accelscope.sources.factory import make_source, source_settings
@@ -24,18 +24,20 @@ class RunningSources:
         self.custody = Custody()
         self.by_name: dict[str, Source] = {}
 
-    def prepare(self, config: Config) -> list[Source]:
+    def prepare(self, config: Config, extras: WantedExtras) -> list[Source]:
         """The sources that are new or changed. Raises ConfigError, with nothing stopped."""
-        wanted = source_settings(config)
+        wanted = source_settings(config, extras)
         changed = (name for name in wanted if wanted[name] != self._settings.get(name))
         return [
-            make_source(name, config, self._send, self.custody, self.by_name.get(name))
+            make_source(name, config, extras, self._send, self.custody, self.by_name.get(name))
             for name in changed
         ]
 
-    async def switch(self, config: Config, prepared: list[Source]) -> list[str]:
+    async def switch(
+        self, config: Config, extras: WantedExtras, prepared: list[Source]
+    ) -> list[str]:
         """Run them in place of the old ones. Gives the names of those that no longer run."""
-        self._settings = source_settings(config)
+        self._settings = source_settings(config, extras)
         gone = [name for name in self._tasks if name not in self._settings]
         await self._stop([*gone, *(each.name for each in prepared if each.name in self._tasks)])
         for source in prepared:

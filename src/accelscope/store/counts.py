@@ -84,11 +84,13 @@ class Counts:
             for name in [name for name in readings if name in missing]:
                 del readings[name]
 
-    def points(self) -> Iterator[Point]:
+    def levels(self) -> dict[str, float]:
         """The totals as the source last gave them."""
-        for name, value in self._newest.items():
-            if name not in self._rejected:
-                yield Point(COUNTS[name].metric, self._labels + COUNTS[name].labels, value)
+        return {name: value for name, value in self._newest.items() if name not in self._rejected}
+
+    def points(self) -> Iterator[Point]:
+        for name, value in self.levels().items():
+            yield Point(COUNTS[name].metric, self._labels + COUNTS[name].labels, value)
 
     def gaps(self) -> Iterator[Gap]:
         for name, value in self._rejected.items():

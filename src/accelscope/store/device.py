@@ -16,6 +16,7 @@ from accelscope.model.readings import (
     SILENCE_SECONDS,
     TICK_SECONDS,
     DeviceReading,
+    Extras,
     Identity,
     PowerMethod,
     Status,
@@ -25,6 +26,7 @@ from accelscope.model.snapshot import STATE_FIELDS, DeviceSnapshot, HardwareUtil
 from accelscope.store.counts import Counts
 from accelscope.store.gauges import Gap, GaugeSet
 from accelscope.store.totals import Totals
+from accelscope.store.view import DeviceView, Readings
 from accelscope.store.xids import Xids
 from accelscope.workloads import metrics as workload_metrics
 from accelscope.workloads.ledger import Ledger
@@ -48,6 +50,9 @@ class Device:
         self._gauges = GaugeSet(table.SIGNALS)
         self._slow_gauges = GaugeSet(table.SIGNALS)
         self._instances: dict[Labels, GaugeSet] = {}  # by GPU instance and profile
+        self._extras: Extras | None = None
+        self._instance_extras: dict[str, Extras | None] = {}
+        self._summed_joules: float | None = None  # from a source with no running total
         self._counts = Counts(self._labels, totals)
         self.xids = Xids(self._labels, totals)
         self._power_method: PowerMethod | None = None
@@ -72,6 +77,7 @@ class Device:
         self._totals.increase(table.REJECTED, self._labels, rejected)
         if reading.energy_joules is not None:
             self._totals.increase(table.ENERGY, self._labels, reading.energy_joules)
+            self._summed_joules = (self._summed_joules or 0.0) + reading.energy_joules
         joules = self._counts.rises.get("energy_joules", reading.energy_joules)
         self._ledger.put(self.identity, reading, joules)
         if reading.power is not None:
@@ -83,7 +89,7 @@ class Device:
     def mark_down(self, status: Status, reason: str) -> None:
         self._set_status(status, reason)
         self._gauges, self._slow_gauges = GaugeSet(table.SIGNALS), GaugeSet(table.SIGNALS)
-        self._instances = {}
+        self._drop_companions()
         self._ledger.lose_sight(self.identity.uuid)
 
     def expire(self, now: float) -> None:
@@ -92,7 +98,7 @@ class Device:
             self._ledger.lose_sight(self.identity.uuid)
         self._slow_gauges.expire(now)
         if self._gauges.expire(now):
-            self._instances = {}
+            self._drop_companions()
 
     def snapshot(self) -> DeviceSnapshot:
         gauges = self._gauges if self._is_up else GaugeSet(table.SIGNALS)
@@ -113,6 +119,28 @@ class Device:
             missing,
             self._ledger.workloads(it.uuid),
             self._ledger.processes(it.uuid),
+        )
+
+    def view(self) -> DeviceView:
+        whole, instances = Readings(), {}
+        if self._is_up:
+            whole = Readings.of((self._slow_gauges, self._gauges), self._extras)
+            whole.values.update(self._counts.levels())
+            if self._summed_joules is not None:
+                whole.values["energy_joules"] = self._summed_joules
+            instances = {
+                (int(number), profile): Readings.of((gauges,), self._instance_extras[number])
+                for (number, profile), gauges in self._instances.items()
+            }
+        return DeviceView(
+            self.identity,
+            self._is_up,
+            whole,
+            instances,
+            self._extras.texts if self._extras else {},
+            tuple(self.xids.newest),
+            self._is_up and self.xids.is_watched,
+            self._ledger.workloads(self.identity.uuid),
         )
 
     def diagnosis(self) -> DeviceDiagnosis:
@@ -146,6 +174,13 @@ class Device:
             for metric, _, text in self._gaps():
                 signal = metric.name.removeprefix(PREFIX)
                 yield Point(table.MISSING, (*labels, signal, reasons.classify(text).code), 1)
+
+    def _drop_companions(self) -> None:
+        """What came with the gauges goes with them. Texts, such as a serial number, do not age."""
+        self._instances = {}
+        if self._extras is not None:
+            stale = dict.fromkeys(self._extras.values, reasons.STALE.text)
+            self._extras = Extras({}, self._extras.texts, {**self._extras.missing, **stale})
 
     def _gauge_sets(self) -> Iterator[tuple[GaugeSet, Labels]]:
         yield self._gauges, self._labels
@@ -185,8 +220,9 @@ class Device:
         if reading.gauges is not None:
             rejected += self._gauges.put(reading.gauges, now)
             self._counts.forget(reading.gauges.missing)
-            self._instances = {}
+            self._instances, self._instance_extras, self._extras = {}, {}, reading.extras
             for each in reading.instances:
+                self._instance_extras[str(each.gpu_instance)] = each.extras
                 gauges = GaugeSet(table.MIG_SIGNALS)
                 rejected += gauges.put(each.gauges, now)
                 self._instances[str(each.gpu_instance), each.profile] = gauges

@@ -20,6 +20,7 @@ from accelscope.store.device import Device
 from accelscope.store.host import Host
 from accelscope.store.power_history import PowerHistory
 from accelscope.store.totals import Totals
+from accelscope.store.view import DeviceView
 from accelscope.workloads.ledger import Ledger
 
 
@@ -119,6 +120,10 @@ class Store:
         return Snapshot(
             time.time(), devices, self._host.snapshot(), self._topology, dict(self._sources)
         )
+
+    def gpu_views(self) -> list[DeviceView]:
+        """As of the last `tick`."""
+        return [each.view() for each in self._ordered_devices() if each.identity.kind == "gpu"]
 
     def diagnosis(self) -> Diagnosis:
         self.tick()

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 # An application's faults, then those of the memory, the links, the bus and the firmware.
 COMMON_CODES = (13, 31, 43, 48, 62, 63, 64, 74, 79, 92, 94, 95, 119, 120)
 MAX_OTHER_CODES = 32
+MAX_REMEMBERED = 4096
 PAIRING_SECONDS = 10.0
 _LOG_EVERY_SECONDS = 60.0
 
@@ -38,6 +40,8 @@ class Xids:
         self._tallies: dict[str, _Tally] = {}
         self._failure: str | None = None
         self._watched = False
+        self.newest: deque[tuple[float, int]] = deque(maxlen=MAX_REMEMBERED)
+        """Each error's time on the monotonic clock, and its code."""
         # Stands still while the GPU does not answer, since its events wait for as long.
         self._answered_seconds = 0.0
 
@@ -47,6 +51,10 @@ class Xids:
             self._watched = True
             for code in COMMON_CODES:
                 self._totals.increase(XID_ERRORS, (*self._labels, str(code)), 0)
+
+    @property
+    def is_watched(self) -> bool:
+        return self._watched and self._failure is None
 
     def age(self, seconds: float) -> None:
         self._answered_seconds += seconds
@@ -62,6 +70,7 @@ class Xids:
         tally.witness, tally.counted_at, tally.timestamp = witness, now, time.time()
         tally.unpaired += 1
         tally.count += 1
+        self.newest.append((time.monotonic(), code))
         self._totals.increase(XID_ERRORS, (*self._labels, label), 1)
         if now - tally.logged_at >= _LOG_EVERY_SECONDS:
             tally.logged_at = now
@@ -73,7 +82,7 @@ class Xids:
 
     def seen(self) -> Iterator[Point]:
         """The errors of all codes together."""
-        if self._watched and self._failure is None:
+        if self.is_watched:
             yield Point(XID_ERRORS, self._labels, sum(t.count for t in self._tallies.values()))
 
     def gaps(self) -> Iterator[Gap]:

@@ -8,7 +8,7 @@ import struct
 
 from msgspec import Struct
 
-from accelscope.model.readings import DeviceReading, Identity, Status
+from accelscope.model.readings import NO_EXTRAS, DeviceReading, Identity, Status, WantedExtras
 from accelscope.model.selection import DeviceSelection
 
 LENGTH = struct.Struct("!I")
@@ -27,6 +27,7 @@ class Orders(Struct, frozen=True):
     """Indexes of GPUs that must not be touched."""
     take_turns_seconds: float = 0.0
     """For how long the GPUs are read one at a time, so that a crash names its GPU."""
+    extras: WantedExtras = NO_EXTRAS
 
 
 class Started(Struct, frozen=True, tag=True):

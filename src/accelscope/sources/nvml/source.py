@@ -4,7 +4,7 @@ from contextlib import closing
 
 from accelscope.config.schema import Config
 from accelscope.model import agent_metrics, reasons
-from accelscope.model.readings import Identity, Sink
+from accelscope.model.readings import Identity, Sink, WantedExtras
 from accelscope.model.selection import DeviceSelection
 from accelscope.sources.base import first_of, next_tick
 from accelscope.sources.custody import Custody
@@ -22,6 +22,7 @@ class NvmlSource:
         config: Config,
         selection: DeviceSelection,
         custody: Custody,
+        extras: WantedExtras,
         previous: "NvmlSource | None",
     ) -> None:
         """What `previous` has learned of the GPUs outlasts the reload that replaces it."""
@@ -37,6 +38,7 @@ class NvmlSource:
             config.path.sysfs,
             config.nvml.let_sleep,
             config.path.logs if config.workloads.enabled else None,
+            extras=extras,
         )
 
     async def run(self, sink: Sink) -> None:

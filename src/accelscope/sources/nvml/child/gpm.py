@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import pynvml
@@ -29,11 +30,20 @@ _UNTOUCHED = 999
 class Gpm:
     """Of a whole GPU, or of one of its MIG GPU instances."""
 
-    def __init__(self, driver: Driver, handle: Any, gpu_instance: int | None = None) -> None:
+    def __init__(
+        self,
+        driver: Driver,
+        handle: Any,
+        gpu_instance: int | None = None,
+        more_ids: Iterable[int] = (),
+    ) -> None:
         self._driver = driver
         self._handle = handle
         self._gpu_instance = gpu_instance
         self._ids = _OF_GPU if gpu_instance is None else _OF_INSTANCE
+        self._asked = tuple(dict.fromkeys((*self._ids.values(), *more_ids)))
+        self.answers: dict[int, float | str] = {}
+        """By id, each metric's last value, or the reason why it has none."""
         self._buffers: list[Any] = []
         self._request: Any = None
         self._sampled_at: float | None = None
@@ -62,6 +72,7 @@ class Gpm:
 
     def _lack_all(self, reason: str) -> None:
         self._values, self._missing = {}, dict.fromkeys(self._ids, reason)
+        self.answers = dict.fromkeys(self._asked, reason)
 
     def _take_sample(self) -> None:
         call = self._driver.call
@@ -84,20 +95,24 @@ class Gpm:
 
     def _compute(self, seconds: float) -> None:
         request = self._request
-        slots = request.metrics[: len(self._ids)]
+        slots = request.metrics[: len(self._asked)]
         request.version, request.numMetrics = 1, len(slots)
         request.sample1, request.sample2 = self._buffers
-        for slot, metric_id in zip(slots, self._ids.values(), strict=True):
+        for slot, metric_id in zip(slots, self._asked, strict=True):
             slot.metricId, slot.nvmlReturn = metric_id, _UNTOUCHED
         self._driver.call("nvmlGpmMetricsGet", request)
+        self.answers = {
+            metric_id: str(DriverError(code)) if (code := slot.nvmlReturn) else slot.value
+            for slot, metric_id in zip(slots, self._asked, strict=True)
+        }
         self._values, self._missing = {}, {}
-        for slot, signal in zip(slots, self._ids, strict=True):
-            if code := slot.nvmlReturn:
-                self._missing[signal] = str(DriverError(code))
+        for signal, metric_id in self._ids.items():
+            if isinstance(answer := self.answers[metric_id], str):
+                self._missing[signal] = answer
             elif signal in _TRAFFIC:
-                self._values[signal] = self._add_traffic(signal, slot.value, seconds)
+                self._values[signal] = self._add_traffic(signal, answer, seconds)
             else:
-                self._values[signal] = slot.value
+                self._values[signal] = answer
 
     def _add_traffic(self, signal: str, mib_per_second: float, seconds: float) -> float:
         if not 0 <= mib_per_second <= _MAX_MIB_PER_SECOND:

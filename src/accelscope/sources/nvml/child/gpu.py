@@ -71,9 +71,14 @@ class Gpu:
         self._slow_seconds = max(orders.slow_interval_seconds, orders.interval_seconds)
         self._slow_due = -math.inf
         self._events = Events(driver, handle, lambda codes: send(XidEvents(identity, codes)))
-        self._gpm = Gpm(driver, handle)
+        self._extras = None
+        if orders.extras.names:
+            from accelscope.sources.nvml.child.extras.reader import ExtraReader
+
+            self._extras = ExtraReader(driver, handle, identity.index, orders)
+        self._gpm = Gpm(driver, handle, None, self._extras.gpm_ids.values() if self._extras else ())
         is_sliced = driver.call_or([0], "nvmlDeviceGetMigMode", handle)[0] == 1
-        self._mig = Mig(driver, handle) if is_sliced else None
+        self._mig = Mig(driver, handle, self._extras) if is_sliced else None
         self._processes = None
         if orders.logs is not None:
             owners = Owners(identity.uuid, Roots(orders.procfs, orders.sysfs, orders.logs))
@@ -83,14 +88,16 @@ class Gpu:
         """MIG was turned on or off, which changes what the GPU supports: open it again."""
 
     def prime(self) -> bool:
-        """Take what a first poll needs. True if that has to wait for GPM's shortest spacing."""
+        """Take what a first poll needs. True if its means and rates need time to pass first."""
         self._events.drain()
         self._gpm.read({}, {})
+        if self._extras is not None:
+            self._extras.prime()
         if self._processes is not None:
             self._processes.prime()
         if self._mig is not None:
             self._mig.read()
-        return self._gpm.is_primed or self._mig is not None
+        return self._gpm.is_primed or self._mig is not None or self._extras is not None
 
     def poll(self, gauges_due: bool) -> Polled:
         start = time.monotonic()
@@ -114,6 +121,7 @@ class Gpu:
             with self._driver.timed_as("slow_signals"):
                 self._throttle.read_seconds(slow, slow_missing)
         instances = self._read_gauges(values, missing) if gauges_due else []
+        extras = self._extras.poll(self._gpm, gauges_due, slow_due) if self._extras else None
         usage = self._read_usage(values, instances, slow_due)
         end = time.monotonic()
         if end - self._driver.failing_since > _ALL_FAIL_SECONDS:
@@ -130,6 +138,7 @@ class Gpu:
             counts=counts,
             instances=instances,
             usage=usage,
+            extras=extras,
         )
         error = self._events.drain.error
         return Polled(

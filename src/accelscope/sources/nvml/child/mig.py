@@ -2,12 +2,15 @@
 
 import re
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from accelscope.model.readings import Gauges, MigInstance
 from accelscope.sources.nvml.child.driver import NOT_FOUND, Attempt, Driver, DriverError
 from accelscope.sources.nvml.child.gpm import Gpm
 from accelscope.sources.nvml.child.signals import OWN_MEMORY, SignalReader, Values
+
+if TYPE_CHECKING:
+    from accelscope.sources.nvml.child.extras.reader import ExtraReader
 
 _MAX_SLOTS = 64
 _PROFILE = re.compile(r"\d+g\.\d+gb\S*$")  # of the GPU instance: without a leading "1c."
@@ -19,7 +22,8 @@ class _Instance(NamedTuple):
 
 
 class Mig:
-    def __init__(self, driver: Driver, handle: Any) -> None:
+    def __init__(self, driver: Driver, handle: Any, extras: "ExtraReader | None") -> None:
+        self._extras = extras
         self._driver = driver
         self._handle = handle
         self._instances: dict[tuple[int, str], _Instance] = {}  # by id and UUID
@@ -61,7 +65,8 @@ class Mig:
     def _read(self, key: tuple[int, str], device: Any) -> MigInstance:
         if key not in self._instances:
             profile = _PROFILE.search(self._driver.call_or("", "nvmlDeviceGetName", device))
-            gpm = Gpm(self._driver, self._handle, key[0])
+            more_ids = self._extras.instance_gpm_ids.values() if self._extras else ()
+            gpm = Gpm(self._driver, self._handle, key[0], more_ids)
             self._instances[key] = _Instance(profile[0] if profile else "", gpm)
         values: Values = {}
         missing: dict[str, str] = {}
@@ -71,4 +76,5 @@ class Mig:
         instance = self._instances[key]
         instance.gpm.read(values, missing)
         uuids = tuple(self.devices[key[0]])
-        return MigInstance(key[0], instance.profile, Gauges(values, missing), uuids)
+        extras = self._extras.read_instance(device, instance.gpm) if self._extras else None
+        return MigInstance(key[0], instance.profile, Gauges(values, missing), uuids, extras)

@@ -23,7 +23,7 @@ Table = dict[tuple[str, ...], tuple[Way, ...]]
 """Signals, and the ways to read them. A later way is for a driver that lacks an earlier one."""
 
 # Numbers from nvml.h. The installed pynvml may be older or newer than the driver.
-_MEMORY_V2 = 0x02000028
+MEMORY_V2 = 0x02000028
 _FIELD_MEMORY_TEMPERATURE = 82
 _DIE_SENSOR = 0
 _CLOCKS = ("graphics", "sm", "memory", "video")
@@ -82,7 +82,7 @@ def _memory_temperature(driver: Driver, handle: Any) -> Values:
 
 
 MEMORY = ("memory_utilization", "memory_used_bytes", "memory_total_bytes")
-OWN_MEMORY: Table = {MEMORY: (_memory(_MEMORY_V2), _memory(None))}
+OWN_MEMORY: Table = {MEMORY: (_memory(MEMORY_V2), _memory(None))}
 
 EVERY_TICK: Table = {
     ("energy_joules",): (_energy,),

@@ -36,6 +36,12 @@ def counter_fields(driver_version: str) -> dict[str, int]:
     return ids
 
 
+REASON_CALLS = (
+    "nvmlDeviceGetCurrentClocksEventReasons",
+    "nvmlDeviceGetCurrentClocksThrottleReasons",
+)
+
+
 def _reasons(call: str) -> Way:
     def read(driver: Driver, handle: Any) -> Values:
         mask = driver.call(call, handle)
@@ -46,10 +52,7 @@ def _reasons(call: str) -> Way:
     return read
 
 
-_WAYS = (
-    _reasons("nvmlDeviceGetCurrentClocksEventReasons"),
-    _reasons("nvmlDeviceGetCurrentClocksThrottleReasons"),
-)
+_WAYS = tuple(map(_reasons, REASON_CALLS))
 
 
 class Throttle:

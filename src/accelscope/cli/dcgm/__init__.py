@@ -1,0 +1,1 @@
+"""dcgm-exporter's command line. Imported only when that command runs."""

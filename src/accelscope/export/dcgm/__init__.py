@@ -1,0 +1,1 @@
+"""The store's readings under dcgm-exporter's names. Imported only with `dcgm.enabled`."""

@@ -1,0 +1,133 @@
+"""Reads dcgm-exporter's counters file: a field, its type and its help on each line."""
+
+import csv
+import re
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NamedTuple
+
+from accelscope.export.dcgm.fields import BEYOND_NVML, FIELDS, PREFIX, Field, Kind
+from accelscope.model.errors import ConfigError
+
+MAX_BYTES = 256 * 1024
+MAX_LINE_CHARACTERS = 4096
+MAX_WARNINGS = 100
+
+_KINDS: dict[str, Kind] = {"gauge": "gauge", "counter": "counter", "label": "label"}
+_SEPARATOR = re.compile(r"[,;\t|]")
+_SPACED = re.compile(rf"({PREFIX}\w+) +(\w+)(?: +(.*))?", re.IGNORECASE)
+_PADDING = " \t\xa0\u200b\ufeff'\"\u2018\u2019\u201c\u201d"
+
+
+class Choice(NamedTuple):
+    fields: tuple[Field, ...]
+    """With the file's types and help."""
+    warnings: tuple[str, ...] = ()
+
+
+def choose(path: str | None) -> Choice:
+    """What the file lists, or the default set. A line that cannot be followed is a warning."""
+    if path is None:
+        return Choice(tuple(field for field in FIELDS.values() if field.is_default))
+    reader = _Reader()
+    for number, line in enumerate(_lines(Path(path)), 1):
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise ConfigError(f"{path}, line {number}: over {MAX_LINE_CHARACTERS} characters")
+        reader.take(number, line)
+    fields, warnings = tuple(reader.fields.values()), [f"{path}, {w}" for w in reader.warnings]
+    if all(field.kind == "label" for field in fields):
+        first = f" ({reader.warnings[0]})" if warnings else ""
+        raise ConfigError(f"{path}: lists no gauge or counter that can be served{first}")
+    if reader.unshown:
+        warnings.append(f"{path}: {reader.unshown} more lines have problems")
+    return Choice(fields, tuple(warnings))
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path}: a counters file is at most {MAX_BYTES // 1024} KiB")
+    if b"\0" in data:
+        raise ConfigError(f"{path}: is not UTF-8 text; save it as CSV in UTF-8")
+    return re.split(r"\r\n?|\n", data.decode("utf-8-sig", "replace"))
+
+
+def _cells(line: str) -> tuple[list[str], str]:
+    """A line's cells and their separator. Each line has its own: files get pasted together."""
+    line = line.strip()
+    if spaced := _SPACED.fullmatch(line):
+        return [spaced[1], spaced[2], spaced[3] or ""], " "
+    found = _SEPARATOR.search(re.sub(r'"[^"]*"', "", line))
+    if found is None:
+        return [line], ""
+    if found[0] != "\t":  # tabs that only line the columns up
+        line = line.replace("\t", " ")
+    try:
+        return next(csv.reader([line], delimiter=found[0], skipinitialspace=True)), found[0]
+    except csv.Error:  # a program that embeds the agent may have lowered csv.field_size_limit
+        return line.split(found[0]), found[0]
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.fields: dict[str, Field] = {}
+        self.warnings: list[str] = []
+        self.unshown = 0
+        self._line = 0
+
+    def take(self, number: int, line: str) -> None:
+        """Columns are told by what they hold, so their order does not matter."""
+        self._line = number
+        cells, separator = _cells(re.sub(r"(?<=\w) *\t+ *(?=[,;])", "", line))
+        cells = [cell.strip() for cell in cells if cell.strip(_PADDING)]
+        words = [cell.strip(_PADDING).upper() for cell in cells]
+        at = next((i for i, word in enumerate(words) if word.startswith(PREFIX)), len(words))
+        if not words or any(word.startswith("#") for word in words[:at]):
+            return
+        if at == len(words):
+            self._warn(f"{line.strip()[:80]!r} names no field, and is skipped")
+        elif words[at] in self.fields:
+            self._warn(f"{words[at]} is listed again, and its first line counts")
+        elif words[at] not in FIELDS:
+            self._warn_of_unknown(words[at], cells[at])
+        else:
+            field = FIELDS[words[at]]
+            rest = [*cells[at + 1 :], *cells[:at]]
+            kind = self._take_kind(field, rest)
+            if field.kind == "label" and kind != "label":
+                self._warn(f"{field.name} is skipped: its type has to be label")
+            elif field.split and kind == "label":
+                self._warn(f"{field.name} is skipped: it cannot be a label")
+            else:
+                text = f"{separator} ".join(rest) or field.help
+                self.fields[field.name] = field._replace(kind=kind, help=text)
+
+    def _take_kind(self, field: Field, cells: list[str]) -> Kind:
+        for at, cell in enumerate(cells):
+            if kind := _KINDS.get(cell.partition("#")[0].strip(_PADDING).lower()):
+                del cells[at]
+                return kind
+        if cells:
+            given = cells.pop(0)[:40]
+            self._warn(f"{given!r} is not gauge, counter or label; {field.name} is a {field.kind}")
+        return field.kind
+
+    def _warn_of_unknown(self, name: str, spelled: str) -> None:
+        name = name[:80]
+        if reason := next((r for start, r in BEYOND_NVML.items() if name.startswith(start)), None):
+            self._warn(f"{spelled[:80]!r} is not served: {reason}")
+            return
+        is_shown = len(self.warnings) < MAX_WARNINGS  # the search takes milliseconds
+        near = get_close_matches(name, FIELDS, 1, cutoff=0.9) if is_shown else []
+        hint = "".join(f"; the nearest is {each}" for each in near)
+        self._warn(f"{spelled[:80]!r} is unknown to accelscope, and is not served{hint}")
+
+    def _warn(self, text: str) -> None:
+        if len(self.warnings) < MAX_WARNINGS:
+            self.warnings.append(f"line {self._line}: {text}")
+        else:
+            self.unshown += 1
