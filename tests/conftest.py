@@ -15,8 +15,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+PREFIXES = ("ACCELSCOPE_", "DCGM_", "TPU_")
+
 
 @pytest.fixture(autouse=True)
 def _no_settings_from_the_shell(monkeypatch):
-    for name in [name for name in os.environ if name.startswith(("ACCELSCOPE_", "TPU_"))]:
+    for name in [name for name in os.environ if name.startswith(PREFIXES)]:
         monkeypatch.delenv(name)

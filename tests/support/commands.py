@@ -16,6 +16,7 @@ from tests.support.scrape import Scrape
 from tests.support.waiting import wait_for
 
 COMMAND = (sys.executable, "-m", "accelscope")
+RUN = ("run", "--web.listen-address=127.0.0.1:0")
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -90,12 +91,12 @@ class RunningAgent:
 
 
 @contextmanager
-def running(*args, env=None, command=COMMAND, **options):
+def running(*args, env=None, command=COMMAND, start=RUN, **options):
     """`accelscope run` on a free loopback port."""
     with tempfile.NamedTemporaryFile() as log, tempfile.TemporaryDirectory() as folder:
         env = _own_paths(folder) | (env or {})
         process = subprocess.Popen(
-            [*command, "run", "--web.listen-address=127.0.0.1:0", *map(str, args)],
+            [*command, *start, *map(str, args)],
             env={**os.environ, **env},
             stdout=log,
             stderr=log,

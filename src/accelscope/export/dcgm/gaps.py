@@ -12,7 +12,7 @@ from accelscope.store.view import DeviceView
 
 log = logging.getLogger(__name__)
 
-_TICKS_BETWEEN_LOOKS = 30
+_LONGEST_WAIT_TICKS = 32
 _PASSING = (reasons.NO_VALUE.code, reasons.STALE.code)
 
 
@@ -24,13 +24,15 @@ class GapLog:
         self._doubted: set[str] = set()  # lacking at the last look, for a reason that may pass
         # After a reload the store has the old readings for a moment, which lack the new fields.
         self._ticks_to_wait = 2 if previous else 0
+        self._wait_ticks = 1  # short at first, while GPUs are still being opened
 
     def tick(self, views: Callable[[], Sequence[DeviceView]]) -> None:
         if self._ticks_to_wait:
             self._ticks_to_wait -= 1
         elif gpus := [gpu for gpu in views() if gpu.is_up]:
-            self._ticks_to_wait = _TICKS_BETWEEN_LOOKS
             self._look([row for gpu in gpus for row in rows_of(gpu, self._settings, "")])
+            self._ticks_to_wait = self._wait_ticks
+            self._wait_ticks = min(2 * self._wait_ticks, _LONGEST_WAIT_TICKS)
 
     def _look(self, rows: Sequence[Row]) -> None:
         groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
@@ -42,7 +44,7 @@ class GapLog:
             if field.name in doubted or any(reasons.classify(w).code not in _PASSING for w in whys):
                 self._named.add(field.name)
                 groups[", ".join(lacks), "; ".join(whys)].append(field.name)
-            else:
+            elif self._wait_ticks == _LONGEST_WAIT_TICKS:
                 self._doubted.add(field.name)
         for (models, why), names in groups.items():
             log.warning("Left out on %s: %s (%s)", models, ", ".join(names), why)
