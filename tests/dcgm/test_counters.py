@@ -53,7 +53,7 @@ def test_of_the_lines_that_it_comments_out_only_dcgms_own_verdict_is_not_served(
         CLEAN.replace(", ", " | "),
         CLEAN.replace(", ", "   "),
         CLEAN.replace(", ", "\t,\t"),
-        CLEAN.replace(", ", ",\xa0"),
+        CLEAN.replace(" ", "\xa0"),
         CLEAN.replace("\n", ",,\n,,\n\n"),
         CLEAN.replace("\n", "\n   "),
         CLEAN.replace(TEMP, TEMP.lower()).replace("gauge", "Gauge"),

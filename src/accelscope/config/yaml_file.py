@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from accelscope.config.files import read_text
 from accelscope.model.errors import ConfigError
 
 MAX_BYTES = 64 * 1024
@@ -48,15 +49,7 @@ def read(path: Path) -> Section:
 
 
 def _compose(path: Path) -> list[yaml.Node]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{path}: a config file is at most {MAX_BYTES // 1024} KiB")
-    # Text copied from a web page has no-break spaces.
-    source = data.decode("utf-8-sig", "replace").replace("\xa0", " ")
+    source = read_text(path, MAX_BYTES, "a config file")
     try:
         return list(yaml.compose_all(source, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:

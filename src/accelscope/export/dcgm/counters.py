@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
+from accelscope.config.files import read_text
 from accelscope.export.dcgm.fields import BEYOND_NVML, FIELDS, PREFIX, Field, Kind
 from accelscope.model.errors import ConfigError
 
@@ -16,7 +17,7 @@ MAX_WARNINGS = 100
 _KINDS: dict[str, Kind] = {"gauge": "gauge", "counter": "counter", "label": "label"}
 _SEPARATOR = re.compile(r"[,;\t|]")
 _SPACED = re.compile(rf"({PREFIX}\w+) +(\w+)(?: +(.*))?", re.IGNORECASE)
-_PADDING = " \t\xa0\u200b\ufeff'\"\u2018\u2019\u201c\u201d"
+_PADDING = " \t\u200b\ufeff'\"\u2018\u2019\u201c\u201d"
 
 
 class Choice(NamedTuple):
@@ -44,16 +45,10 @@ def choose(path: str | None) -> Choice:
 
 
 def _lines(path: Path) -> list[str]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{path}: a counters file is at most {MAX_BYTES // 1024} KiB")
-    if b"\0" in data:
+    text = read_text(path, MAX_BYTES, "a counters file")
+    if "\0" in text:
         raise ConfigError(f"{path}: is not UTF-8 text; save it as CSV in UTF-8")
-    return re.split(r"\r\n?|\n", data.decode("utf-8-sig", "replace"))
+    return re.split(r"\r\n?|\n", text)
 
 
 def _cells(line: str) -> tuple[list[str], str]:
