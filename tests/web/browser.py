@@ -25,3 +25,22 @@ def chromium():
             yield browser
         finally:
             browser.close()
+
+
+class Tab:
+    """Collects what a page asks for, and the errors of its scripts and its security policy."""
+
+    def __init__(self, browser, **options):
+        self.page = browser.new_page(**options)
+        self.requests, self.errors = [], []
+        self.page.on("request", lambda request: self.requests.append(request.url))
+        self.page.on("pageerror", lambda error: self.errors.append(str(error)))
+        self.page.on("console", self._note)
+
+    def _note(self, message):
+        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+            self.errors.append(message.text)
+
+    @property
+    def polls(self):
+        return sum("/status/data" in url for url in self.requests)

@@ -7,6 +7,7 @@ from accelscope.model import device_metrics as table
 from accelscope.model.diagnosis import DeviceDiagnosis, Diagnosis
 from accelscope.model.metrics import PREFIX, Family, Metric
 from accelscope.model.snapshot import DeviceSnapshot, Snapshot
+from accelscope.model.workloads import NO_ONE, Owner, ProcessSnapshot
 from accelscope.web.status import health
 from accelscope.web.status.series import DeviceSeries
 from accelscope.workloads import metrics as workload_metrics
@@ -41,6 +42,7 @@ def describe(
                 "instances": _instances(series),
                 "workloads": _workloads(device),
                 "workload_count": len(device.workloads),
+                "other_processes": _processes(device, {None, NO_ONE}),
                 "sees_workloads": _sees_workloads(found, series),
             }
         )
@@ -66,18 +68,18 @@ def _workloads(device: DeviceSnapshot) -> list[dict[str, Any]]:
     largest = sorted(device.workloads, key=lambda each: (-(each.memory_bytes or 0), each.owner))
     return [
         {
-            "name": str(each.owner),
+            "owner": each.owner,
             "gpu_instances": each.gpu_instances,
             "memory_bytes": each.memory_bytes,
             "utilization": each.utilization,
-            "processes": [
-                {"pid": process.pid, "name": process.name}
-                for process in device.processes or ()
-                if process.owner == each.owner
-            ][:MAX_USERS],
+            "processes": _processes(device, {each.owner}),
         }
         for each in largest[:MAX_USERS]
     ]
+
+
+def _processes(device: DeviceSnapshot, owners: set[Owner | None]) -> list[ProcessSnapshot]:
+    return [each for each in device.processes or () if each.owner in owners][:MAX_USERS]
 
 
 def _sees_workloads(found: DeviceDiagnosis, series: DeviceSeries) -> bool:

@@ -33,7 +33,7 @@ function card(device, now, axes, isCurrent) {
       html("span", { class: "pill" }, isCurrent ? status : "unknown")),
     html("div", { class: "readings" },
       isCurrent && device.outage ? outage(device, now) : fields(device, isCurrent)),
-    html("div", {}, axes.has(device) && heatmap(device, axes, isCurrent)),
+    html("div", {}, axes.has(device) && heatmap(device, axes)),
     html("div", { class: "health" },
       device.findings.length > 0 && findingList(device.findings, now),
       isCurrent && !device.outage && reasons(device)),
@@ -90,13 +90,23 @@ function instances({ instances: found }) {
       `${gibibytes(each.memory_used_bytes)} of ${gibibytes(each.memory_total_bytes)} GiB`)));
 }
 
-function users({ workloads, workload_count: count, sees_workloads: isSeen }) {
+const processName = ({ name, pid }) => [userText(name || "process"), ` (${pid})`];
+
+const shares = ({ utilization, memory_bytes: bytes }) =>
+  [isKnown(utilization) && percent(utilization / 100), isKnown(bytes) && `${gibibytes(bytes)} GiB`];
+
+function ownerName({ namespace, pod, container, slurm_job: job, unit }) {
+  const [name, ...rest] = [pod, job && `job ${job}`, container && `container ${container}`, unit].filter(Boolean);
+  const context = [namespace && `in ${namespace}`, ...rest].filter(Boolean).join(", ");
+  return [userText(name ?? ""), context && html("small", {}, userText(context))];
+}
+
+function users({ workloads, workload_count: count, other_processes: others, sees_workloads: isSeen }) {
   const rows = workloads.map((each) =>
-    row([userText(each.name), each.processes.map(({ name, pid }) => html("small", {}, userText(name), ` (${pid})`))],
-      each.gpu_instances.length > 0 && `MIG ${each.gpu_instances.join(", ")}`,
-      isKnown(each.utilization) && percent(each.utilization / 100),
-      isKnown(each.memory_bytes) && `${gibibytes(each.memory_bytes)} GiB`));
+    row([ownerName(each.owner), each.processes.map((process) => html("small", {}, processName(process)))],
+      each.gpu_instances.length > 0 && `MIG ${each.gpu_instances.join(", ")}`, ...shares(each)));
   if (count > rows.length) rows.push(row(`and ${count - rows.length} more`));
-  if (!rows.length) return html("p", { class: "muted" }, isSeen ? "No workload" : "Workloads unknown");
-  return html("ul", { class: "rows", "aria-label": "Workloads" }, rows);
+  rows.push(...others.map((each) => row(processName(each), ...shares(each))));
+  if (rows.length) return html("ul", { class: "rows", "aria-label": "Users" }, rows);
+  return html("p", { class: "muted" }, isSeen ? "No pod, container, job or unit holds it" : "Its users are not known");
 }

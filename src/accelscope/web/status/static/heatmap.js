@@ -14,9 +14,9 @@ export class PowerAxes {
   #edges;
   #seen = new Set();
 
-  constructor({ now, columns }, pickedSlot) {
+  constructor({ now, columns }, pickedSlot, isLive) {
     this.power = now.power;
-    this.timestamp = now.timestamp;
+    this.end = isLive ? "now" : clock(now.timestamp);
     this.columns = columns;
     this.#edges = now.power.edges;
     let highest = 0;
@@ -53,10 +53,9 @@ export class PowerAxes {
   }
 }
 
-export function heatmap(device, axes, isCurrent) {
+export function heatmap(device, axes) {
   const own = axes.columns.map(([slot, devices]) => [slot, devices[device.uuid]]);
   const reading = isKnown(axes.picked) ? pickedText(own, axes) : describe(own, axes);
-  const end = isCurrent ? "now" : clock(axes.timestamp);
   return html("figure", { class: "heatmap" },
     svg("svg", {
       class: "plot", tabindex: 0, role: "slider",
@@ -65,7 +64,7 @@ export function heatmap(device, axes, isCurrent) {
       "aria-valuenow": axes.picked ?? axes.last, "aria-valuetext": reading,
     }, ticks(axes), cells(own, axes), limitLine(device.power_limit_watts, axes), cursor(axes)),
     html("figcaption", {},
-      html("span", {}, `−${axes.minutes} min`), html("b", {}, reading), html("span", {}, end)),
+      html("span", {}, `−${axes.minutes} min`), html("b", {}, reading), html("span", {}, axes.end)),
     device.power_method === "average" &&
       html("p", { class: "reason" }, "These are the driver's averages, which hide short spikes."));
 }

@@ -14,7 +14,6 @@ export class History {
 
   take(answer) {
     if (!answer.continues) [this.columns, this.#latencies] = [[], []];
-    if (this.now?.version && this.now.version !== answer.version) location.reload();
     this.now = answer;
     if ("profile" in answer) this.profile = answer.profile;
     const { columns, slot, max_columns } = answer.power;
@@ -29,7 +28,7 @@ export class History {
   recent(series) {
     for (const { timestamp, series: all } of this.#latencies) {
       const seconds = this.now.timestamp - timestamp;
-      const gain = seconds >= 1 && difference(series, all.get(keyOf(series)));
+      const gain = seconds > 0 && difference(series, all.get(keyOf(series)));
       if (gain) return { ...gain, seconds };
     }
     return null;

@@ -5,8 +5,8 @@ import { UNKNOWN, duration, isKnown, scaled, span, sum, whole } from "./format.j
 
 const QUANTILES = { p50: 0.5, p90: 0.9, p99: 0.99 };
 const WIDEST_FOR_ONE_NUMBER = 1.2; // of a bucket's upper bound to its lower
-const HINT = "No application has sent a histogram. Start the agent with "
-  + "`--statsd.listen-udp 127.0.0.1:9125`, and send timers from a StatsD client or `accelscope.client`.";
+const HINT = "None yet. Applications send timers with a StatsD client or `accelscope.client`, "
+  + "to the address that `--statsd.listen-udp` sets.";
 
 const countOf = ({ buckets }) => sum(buckets.map(([, , count]) => count));
 
@@ -46,10 +46,16 @@ function quantile(part, q, format) {
     if (!isKnown(low)) return `≤ ${format(high)}`;
     if (!isKnown(high)) return `> ${format(low)}`;
     const [near, far] = [Math.abs(low), Math.abs(high)].sort((a, b) => a - b);
-    if (far > WIDEST_FOR_ONE_NUMBER * near) return `${format(low)} to ${format(high)}`;
+    if (far > WIDEST_FOR_ONE_NUMBER * near) return range(format(low), format(high));
     return format(low + ((high - low) * rank) / count);
   }
   return UNKNOWN;
+}
+
+/** Names the unit once where both ends have the same. */
+function range(low, high) {
+  const [number, unit] = low.split(" ");
+  return `${unit === high.split(" ")[1] ? number : low}–${high}`.replaceAll(" ", "\u00a0");
 }
 
 /** A log axis has no place for a bucket that reaches zero or has no end. */

@@ -19,6 +19,7 @@ const byId = (id) => document.getElementById(id);
 const history = new History();
 const poller = new Poller((answer) => {
   const isFirst = answer && !history.now;
+  if (answer && history.now && answer.version !== history.now.version) return location.reload();
   if (answer) history.take(answer);
   draw();
   if (isFirst && location.hash) byId(location.hash.slice(1))?.scrollIntoView();
@@ -43,7 +44,7 @@ function draw() {
   }
   // Readings are shown while they are current, or while the reader has chosen to keep them.
   const isCurrent = state === "live" || state === "frozen";
-  axes = new PowerAxes(history, pickedSlot);
+  axes = new PowerAxes(history, pickedSlot, state === "live");
   patch(byId("main"),
     overview(now, verdict, isCurrent),
     devicesSection(now, axes, isCurrent),
@@ -59,10 +60,13 @@ function pick(slot) {
   draw();
 }
 
-document.addEventListener("pointermove", ({ target, clientX }) => {
+function point({ target, clientX }) {
   const box = target.closest?.(".heatmap .plot")?.getBoundingClientRect();
   pick(box ? axes.slotAt((clientX - box.left) / box.width) : null);
-});
+}
+
+document.addEventListener("pointermove", point);
+document.addEventListener("pointerdown", point);
 
 document.addEventListener("keydown", (event) => {
   if (!event.target.matches(".heatmap .plot") || event.altKey || event.metaKey) return;

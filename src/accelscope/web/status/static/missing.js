@@ -15,8 +15,8 @@ export function missingSection({ missing }) {
 function entry({ subjects, signals, detail, remedy }) {
   const names = html("p", { class: "labels" }, signals.map((name) => userText(name)));
   return html("li", {},
-    html("b", {}, subjects.join(", ")),
-    html("div", {}, userText(capital(detail)), remedy && html("small", {}, "Remedy: ", advice(remedy))),
+    html("b", {}, subjects.join(", ").replace(/, [GT]PU/g, ",")),
+    html("div", {}, userText(capital(detail)), remedy && html("small", {}, advice(remedy.replace(/^None\b/, "Nothing to do")))),
     signals.length > MOST_UNFOLDED
       ? html("details", {}, html("summary", {}, plural(signals.length, "signal")), names)
       : signals.length ? names : html("p", { class: "muted" }, "All of its readings"));

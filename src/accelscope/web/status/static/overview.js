@@ -1,8 +1,10 @@
 // The top of the page: whether anything is wrong, and the node's totals.
 
-import { faultsOf, findingText, worstLevel } from "./findings.js";
 import { figures, html } from "./dom.js";
+import { faultsOf, findingText, worstLevel } from "./findings.js";
 import { capital, celsius, clock, deviceName, isKnown, percent, plural, sum, watts, whole } from "./format.js";
+
+const FAULTS_IN_A_ROW = 2;
 
 export function verdictOf(now, { state, failure }) {
   const since = now ? ` What is left below is from ${clock(now.timestamp)}.` : "";
@@ -31,20 +33,21 @@ function health({ devices, source_faults, missing }) {
   }
   if (!devices.length) {
     const reason = missing.find((each) => /^Source (nvml|tpu|replay)$/.test(each.subjects[0]));
-    return { level: "note", title: "No GPU or TPU found", detail: reason && `${capital(reason.detail)}.` };
+    return { level: "note", title: "No GPU or TPU to show", detail: reason && `${capital(reason.detail)}.` };
   }
   const statuses = [...new Set(devices.map((each) => each.status))].filter((each) => each !== "ok");
   const counts = statuses.map((status) => `${devices.filter((each) => each.status === status).length} ${status}`);
   const all = plural(devices.length, noun);
   if (devices.some((each) => each.outage)) return { level: "note", title: `${all}: ${counts.join(", ")}` };
-  return { level: "ok", title: `${all}, no faults`, detail: counts.join(", ") };
+  return { level: "ok", title: `${all}, no fault found`, detail: counts.join(", ") };
 }
 
 export function overview(now, { level, title, detail, rows }, isCurrent) {
   const faults = rows?.map(({ subject, link, level: rowLevel, faults: found }) =>
     html("li", { class: rowLevel },
       html(link ? "a" : "b", { href: link }, subject),
-      html("span", {}, found.map((each) => findingText(each, now)).join(" · "))));
+      html("span", {}, found.slice(0, FAULTS_IN_A_ROW).map((each) => findingText(each, now)).join(" · ")),
+      found.length > FAULTS_IN_A_ROW && html("small", {}, ` and ${found.length - FAULTS_IN_A_ROW} more`)));
   return html("section", { id: "overview", class: `card ${level}`, "aria-label": "Overview" },
     html("div", { class: "verdict" }, html("h2", {}, title), detail && html("p", {}, detail)),
     isCurrent && totals(now),

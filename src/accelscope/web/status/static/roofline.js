@@ -49,13 +49,14 @@ export function roofline({ operations, peak_flops_per_second: peak, peak_bytes_p
         svg("line", { class: "rule", x2: "100%", y1: at(y(value)), y2: at(y(value)) }),
         svg("text", { class: "left", x: -6, y: at(y(value)) }, scaled(value)),
       ]),
-      svg("text", { x: -36, y: -10 }, "FLOP/s, as bf16"),
+      svg("text", { x: -36, y: -10 }, "bf16 FLOP/s"),
       svg("text", { class: "below", x: "50%", y: "100%", dy: 32 }, "FLOPs for each byte"),
       ridge && roof(peak, bandwidth, 10 ** across.from, x, y),
-      dots(points, numbered, x, y)),
+      dots(points, x, y),
+      numbers(points.filter((each) => each.place < numbered), x, y)),
     html("figcaption", { class: "reason" },
       "A larger dot takes more time. ",
-      absent > 0 && `Not drawn: ${plural(absent, "operation")} with no count of FLOPs or bytes. `,
+      absent > 0 && `Not drawn: ${plural(absent, "operation")} whose FLOPs or bytes are zero or unknown. `,
       !ridge && advice(NO_PEAKS)));
 }
 
@@ -64,20 +65,29 @@ function roof(peak, bandwidth, leftmost, x, y) {
   return [
     svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" },
       svg("path", { class: "under-roof", d: `${line}V1H0z` }), svg("path", { class: "roof", d: line })),
-    svg("text", { class: "left peak", x: "100%", y: at(y(peak)), dx: -6, dy: -11 },
-      `Roof: ${scaled(bandwidth, "B/s")} and ${scaled(peak, "FLOP/s")}`),
+    svg("text", { class: "peak", x: "100%", y: -10 }, `Roof: ${scaled(bandwidth, "B/s")}, ${scaled(peak, "FLOP/s")}`),
   ];
 }
 
-function dots(points, numbered, x, y) {
+function dots(points, x, y) {
   const longest = Math.max(...points.map((each) => each.seconds));
-  return [...points].reverse().map(({ name, limit, place, intensity, speed, seconds }) => {
-    const [cx, cy] = [at(x(intensity)), at(y(speed))];
-    const r = Math.max(place < numbered ? 8 : 3, 15 * Math.sqrt(seconds / longest)).toFixed(1);
+  return [...points].sort((a, b) => b.seconds - a.seconds).map(({ name, limit, place, intensity, speed, seconds }) => {
+    const r = Math.max(4, 11 * Math.sqrt(seconds / longest)).toFixed(1);
     const title = `${place + 1}. ${name}: ${duration(seconds)}, ${scaled(speed, "FLOP/s")}, ${scaled(intensity, "FLOP/B")}`;
-    return svg("g", { class: `dot by-${limit}` },
-      svg("title", {}, title),
-      svg("circle", { cx, cy, r }),
-      place < numbered && svg("text", { x: cx, y: cy }, String(place + 1)));
+    return svg("circle", { class: `dot by-${limit}`, cx: at(x(intensity)), cy: at(y(speed)), r }, svg("title", {}, title));
   });
+}
+
+/** Dots that crowd together share one label, under the lowest of them. */
+function numbers(points, x, y) {
+  const labels = [];
+  for (const { place, intensity, speed } of points) {
+    const here = { left: x(intensity), top: y(speed), places: [] };
+    const near = labels.find(({ left, top }) => Math.abs(left - here.left) < 0.07 && Math.abs(top - here.top) < 0.1);
+    const label = near ?? labels[labels.push(here) - 1];
+    label.top = Math.max(label.top, here.top);
+    label.places.push(place + 1);
+  }
+  return labels.map(({ left, top, places }) =>
+    svg("text", { class: "number below", x: at(left), y: at(top), dy: 21 }, places.join(", ")));
 }
