@@ -9,7 +9,7 @@ RUN /opt/accelscope/bin/pip install --no-cache-dir '/source[tpu]' \
 # The install goes on without the C kernel if it does not compile. The image must not.
 RUN /opt/accelscope/bin/python -c "import accelscope.histogram._binning"
 
-FROM $BASE
+FROM $BASE AS agent
 LABEL org.opencontainers.image.title=accelscope \
       org.opencontainers.image.licenses=Apache-2.0
 RUN echo accelscope:x:10090:10090::/nonexistent:/usr/sbin/nologin >>/etc/passwd \
@@ -33,3 +33,19 @@ HEALTHCHECK --interval=30s --timeout=15s --start-period=30s \
     CMD ["python", "-I", "-S", "/opt/accelscope/healthcheck.py"]
 ENTRYPOINT ["accelscope"]
 CMD ["run"]
+
+# In place of dcgm-exporter's image: docker build --target dcgm-exporter. NVIDIA's chart and operator
+# set no command and no NVIDIA_VISIBLE_DEVICES, and count on root to reach the kubelet's socket.
+FROM agent AS dcgm-exporter
+COPY deploy/container/dcgm-exporter /usr/bin/dcgm-exporter
+ENV NVIDIA_VISIBLE_DEVICES=all \
+    ACCELSCOPE_WEB_LISTEN_ADDRESS=:9400
+USER 0:0
+EXPOSE 9400
+# The check could not know an address that a flag gives.
+HEALTHCHECK NONE
+ENTRYPOINT ["/usr/bin/dcgm-exporter"]
+CMD []
+
+# Last, so that it is what a build with no target makes.
+FROM agent
