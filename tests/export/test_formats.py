@@ -1,7 +1,12 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from prometheus_client import exposition
+from prometheus_client.openmetrics import exposition as openmetrics_exposition
 
+from accelscope.export.client_families import FamilyCollector
 from accelscope.export.formats import OPENMETRICS, PROTOBUF, TEXT, accepts_gzip, negotiate
-from accelscope.model.metrics import Family, gauge
+from accelscope.model.metrics import Distribution, Family, Metric, gauge
 from tests.support.scrape import Scrape
 
 
@@ -47,3 +52,28 @@ def test_a_large_family_comes_in_pieces_under_one_heading(form):
     text = b"".join(pieces).decode()
     assert (len(pieces) > 1, text.count("# ")) == (True, 2)
     assert [sample.value for sample in Scrape.of_text(text).samples] == list(range(1001))
+
+
+LABELS = st.tuples(st.text() | st.sampled_from(["%s", "100%", " 0.0\n"]))
+HISTOGRAMS = st.builds(
+    lambda counts, total: Distribution(tuple(map(float, range(len(counts) - 1))), counts, total),
+    st.lists(st.integers(0, 2**62), min_size=1, max_size=4).map(sorted).map(tuple),
+    st.floats(),
+)
+
+
+@pytest.mark.parametrize(
+    ("form", "library"), [(TEXT, exposition), (OPENMETRICS, openmetrics_exposition)]
+)
+@pytest.mark.parametrize(
+    ("kind", "values"), [("gauge", st.floats() | st.integers(0, 2**62)), ("histogram", HISTOGRAMS)]
+)
+@settings(max_examples=40)
+@given(data=st.data())
+def test_filled_in_lines_are_the_librarys_own(form, library, kind, values, data):
+    metric = Metric("thing", kind, "100% of 0.0", ("model",))
+    first, second = (data.draw(st.lists(LABELS, min_size=1, max_size=3)) for _ in range(2))
+    for labels in first, first, second:
+        family = Family(metric, tuple((each, data.draw(values)) for each in labels))
+        expected = library.generate_latest(FamilyCollector([family].copy))
+        assert b"".join(form.encode(family)) + form.ending == expected

@@ -1,18 +1,16 @@
 """The exposition formats, and which of them a request asks for."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 from prometheus_client import exposition as text_exposition
 from prometheus_client.openmetrics import exposition as openmetrics_exposition
 
-from accelscope.export.client_families import FamilyCollector, is_bare_counter
-from accelscope.model.metrics import Distribution, Family
+from accelscope.export.client_families import is_bare_counter
+from accelscope.export.text import EOF, TextEncoder
+from accelscope.model.metrics import Family
 
-_EOF = b"# EOF\n"
 _DELIMITED_FAMILIES = {("proto", "io.prometheus.client.metricfamily"), ("encoding", "delimited")}
-_LINES_A_PIECE = 200
 
 
 class Format(NamedTuple):
@@ -22,29 +20,16 @@ class Format(NamedTuple):
     ending: bytes = b""
 
 
-def _in_pieces(generate: Callable[[FamilyCollector], bytes], family: Family) -> Iterator[bytes]:
-    first = family.series[0][1] if family.series else None
-    step = max(
-        1,
-        _LINES_A_PIECE // len(first.cumulative)
-        if isinstance(first, Distribution)
-        else _LINES_A_PIECE,
-    )
-    for start in range(0, len(family.series), step):
-        piece = [family._replace(series=family.series[start : start + step])]
-        text = generate(FamilyCollector(piece.copy)).removesuffix(_EOF)
-        yield text.split(b"\n", 2)[2] if start else text  # HELP and TYPE come once
+_plain_text = TextEncoder(text_exposition.generate_latest)
+_openmetrics = TextEncoder(openmetrics_exposition.generate_latest)
 
 
 def _text(family: Family) -> Iterator[bytes]:
-    pieces = _in_pieces(text_exposition.generate_latest, family)
+    pieces = _plain_text(family)
     if family.series and is_bare_counter(family.metric):
         help_line, _, samples = next(pieces).split(b"\n", 2)
         yield b"%b\n# TYPE %b counter\n%b" % (help_line, family.metric.name.encode(), samples)
     yield from pieces
-
-
-_openmetrics = partial(_in_pieces, openmetrics_exposition.generate_latest)
 
 
 def _protobuf(family: Family) -> Iterator[bytes]:
@@ -59,7 +44,7 @@ PROTOBUF = Format(
 )
 TEXT = Format("text/plain; version=0.0.4; charset=utf-8", _text)
 OPENMETRICS = Format(
-    "application/openmetrics-text; version=1.0.0; charset=utf-8", _openmetrics, _EOF
+    "application/openmetrics-text; version=1.0.0; charset=utf-8", _openmetrics, EOF
 )
 
 

@@ -42,6 +42,7 @@ class Accumulator(Generic[Key]):
         self._layout = layout
         self._series: dict[Key, _Series] = {}
         self._waiting: defaultdict[tuple[Key, int], list[NDArray[np.float64]]] = defaultdict(list)
+        self._listed: defaultdict[tuple[Key, int], list[float]] = defaultdict(list)
         self._n_waiting = 0
         self._dropped: Counter[Key] = Counter()
 
@@ -49,8 +50,10 @@ class Accumulator(Generic[Key]):
         """Buffer samples that count `weight` times. With none, the series still starts, at zero."""
         if key not in self._series:
             self._series[key] = _Series(self._layout)
-        samples = np.asarray(values, np.float64)
-        if len(samples):
+        if isinstance(values, (list, tuple)):  # mostly one or two, which are not worth an array
+            self._listed[key, weight] += values
+            self._n_waiting += len(values)
+        elif len(samples := np.asarray(values, np.float64)):
             self._waiting[key, weight].append(samples)
             self._n_waiting += len(samples)
         if self._n_waiting > _MAX_WAITING:
@@ -61,8 +64,13 @@ class Accumulator(Generic[Key]):
         del self._series[key]
 
     def flush(self) -> None:
-        if not self._waiting:
+        if not self._n_waiting:
+            self._listed.clear()
             return
+        for row, values in self._listed.items():
+            if values:
+                self._waiting[row].append(np.array(values, np.float64))
+        self._listed.clear()
         rows = [
             _Row(key, weight, parts[0] if len(parts) == 1 else np.concatenate(parts))
             for (key, weight), parts in self._waiting.items()

@@ -68,7 +68,7 @@ def as_host_array(samples: Any) -> NDArray[Any]:
         # asarray would unmask these.
         if isinstance(samples, list | tuple) and any(map(np.ma.isMaskedArray, samples)):
             samples = np.ma.stack(samples)
-        if np.ma.isMaskedArray(samples):
+        if type(samples) is not np.ndarray and np.ma.isMaskedArray(samples):  # np.ma takes 1 MiB
             samples = np.ma.filled(samples.astype(np.float64, casting="safe"), np.nan)
         return np.asarray(detached(samples))
     except ValueError as error:

@@ -25,16 +25,18 @@ class TimeGrid:
     def feed(self, trace: Trace) -> Held:
         # A plain loop: a trace has 1 to 50 readings, too few to pay for a dozen NumPy calls.
         values, repeats, missed_us = [], [], 0
-        max_hold_us = trace.max_hold_seconds * 1e6
-        if self._last is not None and not trace.continues:
-            self._last = self._last[0], math.nan
-        for reading in zip(trace.times_us, trace.values, strict=True):
-            if self._last is not None:
-                (start, value), end = self._last, reading[0]
-                if end - start > max_hold_us or (math.isnan(value) and end > start):
-                    missed_us += end - start
-                elif end > start:
-                    values.append(value)
-                    repeats.append(end // STEP_US - start // STEP_US)
-            self._last = reading
+        max_hold_us = int(min(trace.max_hold_seconds, 1e9) * 1e6)  # ints compare faster
+        if self._last is not None or trace.times_us:
+            start, value = self._last or (trace.times_us[0], math.nan)
+            if not trace.continues:
+                value = math.nan
+            for end, next_value in zip(trace.times_us, trace.values, strict=True):
+                if end > start:
+                    if end - start > max_hold_us or value != value:  # NaN
+                        missed_us += end - start
+                    else:
+                        values.append(value)
+                        repeats.append(end // STEP_US - start // STEP_US)
+                start, value = end, next_value
+            self._last = start, value
         return Held(np.array(values, np.float64).repeat(repeats), missed_us / 1e6)

@@ -37,7 +37,7 @@ class Layout:
         if self._schema is not None:
             self._indexes = _window(np.array(self.edges), self._schema)
             self._bounds = upper_bounds(self._indexes, self._schema)
-        cuts = np.union1d(self.edges, self._bounds)
+        cuts = np.array(sorted({*self.edges, *self._bounds.tolist()}))  # np.union1d loads np.ma
         self._at_edges = np.append(cuts.searchsorted(self.edges), len(cuts))
         self._at_bounds = cuts.searchsorted(self._bounds)
         self.kernel = HistogramKernel(1, len(cuts) + 1, 0, edges=cuts, threads=1)

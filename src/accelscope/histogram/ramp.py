@@ -8,7 +8,9 @@ from accelscope.model.readings import Trace
 MIN_WINDOW_US = 100_000
 # A slower sensor hides the shape of a change, so any rate would be a guess.
 MAX_REFRESH_US = 200_000
+_NEVER = -(2**62)
 _JITTER = 1.05
+_MAX_SPACING_US = int(MAX_REFRESH_US * _JITTER)
 
 
 class RampMeter:
@@ -22,48 +24,46 @@ class RampMeter:
         self._polled = polled
         self._periods_us: deque[int] = deque(maxlen=16)
         self._refreshed_us: int | None = None
-        self._last: tuple[int, float] | None = None
-        self._anchor: tuple[int, float] | None = None
+        self._last = self._anchor = (_NEVER, math.nan)  # an anchor that is NaN is none
 
     def feed(self, trace: Trace) -> list[float]:
-        rates = []
+        # One loop on locals, where `x != x` is "NaN": this runs for every sample of every GPU.
+        rates, periods_us, polled = [], self._periods_us, self._polled
+        (last_us, last), (anchor_us, anchor) = self._last, self._anchor
+        refreshed_us = self._refreshed_us
         if not trace.continues:
-            self._anchor = None
-        for reading in zip(trace.times_us, trace.values, strict=True):
-            time_us, value = reading
-            self._note_refresh(time_us, value)
-            if self._anchor is None:
-                self._anchor = reading
-            elif (elapsed_us := time_us - self._anchor[0]) >= MIN_WINDOW_US:
+            anchor = math.nan
+        for time_us, value in zip(trace.times_us, trace.values, strict=True):
+            if last != last or not 0 <= time_us - last_us <= _MAX_SPACING_US:
+                anchor = math.nan  # no rate spans unknown time, or readings that far apart
+            if value == value and last_us != _NEVER and not (polled and value == last):
+                if refreshed_us is not None and time_us > refreshed_us:
+                    periods_us.append(time_us - refreshed_us)
+                refreshed_us = time_us
+            if anchor != anchor:
+                anchor_us, anchor = time_us, value
+            elif (elapsed_us := time_us - anchor_us) >= MIN_WINDOW_US:
                 window_us = self._window_us()
-                if window_us is None:
-                    self._anchor = reading
-                elif elapsed_us >= window_us:
-                    rates.append(abs(value - self._anchor[1]) * 1e6 / elapsed_us)
-                    self._anchor = reading
-        return [rate for rate in rates if not math.isnan(rate)]
-
-    def _note_refresh(self, time_us: int, value: float) -> None:
-        last, self._last = self._last, (time_us, value)
-        if last is None:
-            return
-        if math.isnan(last[1]) or not 0 <= time_us - last[0] <= MAX_REFRESH_US * _JITTER:
-            self._anchor = None  # no rate spans unknown time, or readings that far apart
-        if math.isnan(value) or (self._polled and value == last[1]):
-            return
-        before, self._refreshed_us = self._refreshed_us, time_us
-        if before is not None and time_us > before:
-            self._periods_us.append(time_us - before)
+                if window_us is None or elapsed_us >= window_us:
+                    if window_us is not None and value == value:
+                        rates.append(abs(value - anchor) * 1e6 / elapsed_us)
+                    anchor_us, anchor = time_us, value
+            last_us, last = time_us, value
+        self._last, self._anchor = (last_us, last), (anchor_us, anchor)
+        self._refreshed_us = refreshed_us
+        return rates
 
     def _window_us(self) -> float | None:
         """The shortest span to take a rate over, or None while the sensor is slow or unknown."""
         if len(self._periods_us) < 2:
             return None
+        if max(self._periods_us) <= MIN_WINDOW_US:
+            return MIN_WINDOW_US
         # Long periods are refreshes that gave the same value again.
         ordered = sorted(self._periods_us)
         longest = 2 * ordered[len(ordered) // 4] * _JITTER
         single = [period for period in ordered if period <= longest]
         refresh_us = sum(single) / len(single)
-        if refresh_us > MAX_REFRESH_US * _JITTER:
+        if refresh_us > _MAX_SPACING_US:
             return None
         return max(MIN_WINDOW_US, 0.9 * refresh_us)

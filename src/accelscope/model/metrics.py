@@ -12,7 +12,7 @@ Labels = tuple[str, ...]
 """Label values, in the order of `Metric.labels`."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Metric:
     name: str
     type: MetricType

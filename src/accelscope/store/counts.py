@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
-from typing import NamedTuple
 
 from accelscope.model.device_metrics import COUNTS
 from accelscope.model.metrics import Labels, Point
@@ -10,10 +9,7 @@ from accelscope.model.readings import SILENCE_SECONDS
 from accelscope.store.gauges import Gap, impossible
 from accelscope.store.totals import Totals
 
-
-class _Level(NamedTuple):
-    value: float
-    at: float
+_Level = tuple[float, float]  # a value, and when it came
 
 
 class Follower:
@@ -34,15 +30,15 @@ class Follower:
         """None for a reading that cannot be true."""
         if not 0 <= value < 2**63:
             return None
-        level = _Level(value, now)
+        level = value, now
         trusted = self._trusted or level
-        for base in filter(None, (trusted, self._doubted)):
+        for base, at in (trusted, self._doubted or trusted):
             # Messages can queue, so two may arrive closer together than they were read.
-            if 0 <= value - base.value <= self._max_per_second * (now - base.at + SILENCE_SECONDS):
+            if 0 <= value - base <= self._max_per_second * (now - at + SILENCE_SECONDS):
                 self._trusted, self._doubted = level, None
-                return value - base.value
+                return value - base
         self._doubted = level
-        return 0.0 if value < trusted.value else None
+        return 0.0 if value < trusted[0] else None
 
 
 class Counts:

@@ -66,7 +66,8 @@ class Device:
         return self._status in ("ok", "idle")
 
     def put(self, reading: DeviceReading, now: float) -> None:
-        self.identity = replace(reading.identity, index=self.identity.index)
+        if reading.identity != self.identity:
+            self.identity = replace(reading.identity, index=self.identity.index)
         self.xids.age(min(max(now - self._heard_at, 0), TICK_SECONDS))
         self._heard_at, self._heard_timestamp = now, time.time()
         if reading.is_idle:
@@ -230,6 +231,9 @@ class Device:
 
     def _within(self, trace: Trace, high: float) -> Trace:
         """The trace with each impossible value turned into unknown time."""
+        # Only a NaN in first place misleads min and max, and then the test fails too.
+        if not trace.values or (min(trace.values) >= 0 and max(trace.values) <= high):
+            return trace
         impossible = sum(value < 0 or value > high for value in trace.values)
         if not impossible:
             return trace

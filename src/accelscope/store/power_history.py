@@ -7,13 +7,13 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from accelscope.model.device_metrics import POWER_SAMPLES
-from accelscope.model.metrics import Distribution, Labels
+from accelscope.model.metrics import Labels
 from accelscope.store.totals import Totals
 
 COLUMN_SECONDS = 2
@@ -50,8 +50,7 @@ class PowerHistory:
         if slot == self.slot:
             return
         self.slot = slot
-        found = (each.series for each in self._totals.families() if each.metric is POWER_SAMPLES)
-        series = cast("dict[Labels, Distribution]", dict(next(found, ())))
+        series = self._totals.distributions(POWER_SAMPLES)
         if not series:
             self._marks.clear()
             return

@@ -23,12 +23,16 @@ from accelscope.store.totals import Totals
 from accelscope.store.view import DeviceView
 from accelscope.workloads.ledger import Ledger
 
+# A scrape bins what waits. Otherwise this is rare, since a call costs far more than its samples.
+_BINNING_SECONDS = 20.0
+
 
 class Store:
     """Owned by one event loop: nothing here locks."""
 
     def __init__(self, layouts: Histograms, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
+        self._binned_at = clock()
         self.ledger = Ledger(Workloads(), clock)
         self._totals = Totals(layouts)
         self.power_history = PowerHistory(self._totals)
@@ -111,7 +115,9 @@ class Store:
             device.expire(now)
         self._host.expire(now)
         self.ledger.tick()
-        self._totals.flush()
+        if now - self._binned_at >= _BINNING_SECONDS:
+            self._binned_at = now
+            self._totals.flush()
         self.power_history.record(now)
 
     def snapshot(self) -> Snapshot:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from accelscope.config.schema import Buckets, Histograms
 from accelscope.histogram.accumulator import Accumulator
 from accelscope.histogram.layout import Layout
-from accelscope.model.metrics import Family, Labels, Metric
+from accelscope.model.metrics import Distribution, Family, Labels, Metric
 
 
 class Totals:
@@ -48,6 +48,9 @@ class Totals:
     def flush(self) -> None:
         for accumulator in self._histograms.values():
             accumulator.flush()
+
+    def distributions(self, metric: Metric) -> dict[Labels, Distribution]:
+        return dict(self._histograms[metric].distributions()) if metric in self._histograms else {}
 
     def families(self) -> Iterator[Family]:
         for metric, series in self._counters.items():

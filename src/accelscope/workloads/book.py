@@ -43,7 +43,8 @@ class Book:
     ) -> None:
         """`joules` is what the device's own counter has just risen by."""
         assert reading.usage is not None
-        self._identity = replace(self._identity, minor=reading.identity.minor)
+        if reading.identity.minor != self._identity.minor:
+            self._identity = replace(self._identity, minor=reading.identity.minor)
         self._usage = reading.usage
         if reading.gauges is not None:
             self._instances = reading.instances

@@ -2,6 +2,7 @@
 
 import re
 from fnmatch import fnmatch
+from functools import lru_cache
 from pathlib import Path
 
 import psutil
@@ -89,7 +90,7 @@ def disks(physical: frozenset[str]) -> HostReading:
 
 def network(exclude: tuple[str, ...]) -> HostReading:
     counters = psutil.net_io_counters(pernic=True, nowrap=False)
-    names = sorted(name for name in counters if not any(fnmatch(name, each) for each in exclude))
+    names = sorted(name for name in counters if not _is_excluded(name, exclude))
     points = []
     for name in names[:MAX_DEVICES]:
         interface, labels = counters[name], (as_label(name),)
@@ -98,6 +99,11 @@ def network(exclude: tuple[str, ...]) -> HostReading:
             Point(NETWORK_SENT, labels, interface.bytes_sent),
         ]
     return HostReading(points, missing=_past_limit("interfaces", names))
+
+
+@lru_cache(maxsize=1024)  # a Kubernetes node has an interface for each pod
+def _is_excluded(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(name, each) for each in patterns)
 
 
 def _past_limit(kind: str, names: list[str]) -> dict[str, str]:

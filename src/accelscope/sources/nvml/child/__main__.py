@@ -12,7 +12,12 @@ from typing import BinaryIO
 import msgspec
 
 from accelscope.model import reasons
-from accelscope.sources.nvml.child.driver import UNKNOWN, Driver, DriverError
+from accelscope.sources.nvml.child.driver import (
+    UNKNOWN,
+    Driver,
+    DriverError,
+    speed_up_numeric_records,
+)
 from accelscope.sources.nvml.child.turns import Turns
 from accelscope.sources.nvml.child.worker import Worker
 from accelscope.sources.nvml.messages import LENGTH, Failed, Message, Orders, Started
@@ -78,6 +83,7 @@ class Session:
 def main() -> None:
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever the library prints must stay out of the messages
+    speed_up_numeric_records()
     session = Session(msgspec.json.decode(sys.argv[1], type=Orders), pipe)
     # systemd signals every process of a service, and the driver has to be released all the same.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,6 +1,8 @@
 """The boundary with pynvml: times each call, and turns NVML's codes into what to do about them."""
 
+import ctypes
 import math
+import struct
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -46,11 +48,29 @@ _DRIVER_GONE = {1, 9, 12, 18}
 _NOTHING_NEW = {NOT_FOUND, TIMEOUT, NO_DATA}
 
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
-_ALL_ONES = (-1, 2**32 - 1, 2**64 - 1)
+_VALUE_FORMATS = ("d", "I4x", "Q", "Q", "q", "i4x", "H6x")
+_ALL_ONES = frozenset((-1, 2**32 - 1, 2**64 - 1))
 _LAST_ECC_FIELD = 31
+
+_NUMERIC_RECORDS = (
+    *("c_nvmlSample_t", "c_nvmlFieldValue_t", "c_nvmlUtilization_t", "c_nvmlMemory_v2_t"),
+    *("c_nvmlGpmMetric_t", "c_nvmlGpmMetricsGet_t", "c_nvmlProcessUtilizationSample_t"),
+    *("c_nvmlEventData_t", "c_nvmlTemperature_v1_t"),
+)
 
 _FIRST_RETRY_SECONDS = 0.5  # NOT_SUPPORTED is sometimes transient
 _LAST_RETRY_SECONDS = 300.0
+
+
+def speed_up_numeric_records() -> None:
+    """pynvml sends each field of each record through Python, in case it is text.
+
+    These have none, and a GPU gives hundreds of their fields a second.
+    """
+    for name in _NUMERIC_RECORDS:
+        if record := getattr(pynvml, name, None):
+            record.__getattribute__ = ctypes.Structure.__getattribute__
+            record.__setattr__ = ctypes.Structure.__setattr__
 
 
 class DriverError(Exception):
@@ -161,6 +181,21 @@ def union_value(value: Any, value_type: int) -> float:
     if not 0 <= value_type < len(_VALUE_MEMBERS):
         raise DriverError(NO_DATA)
     return checked(getattr(value, _VALUE_MEMBERS[value_type]))
+
+
+def samples_of(records: Sequence[Any], value_type: int) -> tuple[list[int], list[float]]:
+    """The stamps and the values of `nvmlSample_t` records, unpacked in one call."""
+    if not records:
+        return [], []
+    if not 0 <= value_type < len(_VALUE_FORMATS):
+        raise DriverError(NO_DATA)
+    numbers = struct.unpack(
+        "=" + f"Q{_VALUE_FORMATS[value_type]}" * len(records), b"".join(records)
+    )
+    values = numbers[1::2]
+    return list(numbers[::2]), list(
+        values if _ALL_ONES.isdisjoint(values) else map(checked, values)
+    )
 
 
 class Attempt(Generic[T]):

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from statistics import fmean
 from typing import Any
 
 from accelscope.model import reasons
@@ -63,14 +62,23 @@ class Processes:
             if list_all or not self._is_current or memory not in (None, self._memory):
                 self._refresh(list_all)
                 self._memory = self._memory if memory is None else memory
+        known = self._known
         if use is None:
-            return self._known
-        processes = [replace(p, utilization=use.get(p.pid, 0.0)) for p in self._known.processes]
+            return known
+        # Built by hand: dataclasses.replace would be a twentieth of the tick.
+        processes = [
+            ProcessSnapshot(
+                p.pid, p.name, p.owner, p.gpu_instance, p.memory_bytes, use.get(p.pid, 0.0)
+            )
+            for p in known.processes
+        ]
         self._unlisted = use.keys() - {each.pid for each in processes}
         for pid in sorted(self._unlisted):  # it has just ended, and did some of the work
             ended = before.get(pid) or ProcessSnapshot(pid)
             processes.append(replace(ended, memory_bytes=0.0, utilization=use[pid]))
-        return replace(self._known, processes=processes[:MAX_PROCESSES])
+        return Usage(
+            processes[:MAX_PROCESSES], known.allocations, known.is_complete, False, known.gaps
+        )
 
     def _use(self, is_busy: bool) -> dict[int, float] | None:
         """Percent by PID, or None where the driver does not say."""
@@ -97,7 +105,7 @@ class Processes:
                 self._newest_sample_us = max(self._newest_sample_us, at_us)
         # The stamps are on the wall clock. One from the future would hide all samples until then.
         self._newest_sample_us = min(self._newest_sample_us, time.time_ns() // 1000)
-        return {pid: fmean(each) for pid, each in percents.items() if any(each)}
+        return {pid: sum(each) / len(each) for pid, each in percents.items() if any(each)}
 
     def _list(self, call: str) -> list[ProcessSnapshot]:
         return [

@@ -5,9 +5,9 @@ on them. Only differences of timestamps are used. Each drain asks again for the 
 it has already seen: if that one is gone, the buffer has overrun.
 """
 
-import statistics
+import operator
 import time
-from itertools import pairwise
+from bisect import bisect_right
 from typing import Any
 
 from accelscope.model.readings import Trace, longest_hold_seconds
@@ -17,7 +17,7 @@ from accelscope.sources.nvml.child.driver import (
     NOT_SUPPORTED,
     Driver,
     DriverError,
-    union_value,
+    samples_of,
 )
 
 _TOTAL_POWER_SAMPLES = 0
@@ -26,8 +26,6 @@ _STALLED_US = 3_000_000  # an idle card still adds about one sample a second
 _RAN_AHEAD_US = 2_000_000
 _CLOCK_STEP_NS = 20_000_000
 
-Sample = tuple[int, float]  # the driver's microseconds, watts
-
 
 class PowerRing:
     def __init__(self, driver: Driver, handle: Any) -> None:
@@ -35,7 +33,7 @@ class PowerRing:
         self._handle = handle
         self._following = False
         self._cursor = 0
-        self._newest: Sample = (0, 0.0)
+        self._newest_us = 0
         self._advanced_at_us = 0
         self._offset_us = 0  # from the driver's clock to the monotonic one
         self._wall_offset_ns = time.time_ns() - time.monotonic_ns()
@@ -45,22 +43,23 @@ class PowerRing:
         """The samples since the last drain. Raises a lasting error if the buffer is of no use."""
         if self._wall_clock_stepped() or not self._following:
             return self._start()
-        samples = self._fetch(self._cursor)
-        now_us, seen = time.monotonic_ns() // 1000, self._newest[0]
-        fresh = [sample for sample in samples if sample[0] > seen + _SAME_SAMPLE_US]
+        stamps, milliwatts = self._fetch(self._cursor)
+        now_us, seen = time.monotonic_ns() // 1000, self._newest_us
+        first = bisect_right(stamps, seen + _SAME_SAMPLE_US)
+        fresh = stamps[first:]
         waited_us = now_us - self._advanced_at_us
         if not fresh:
             return self._start() if waited_us > _STALLED_US else Trace((), ())
-        if fresh[-1][0] - seen > waited_us + _RAN_AHEAD_US:
+        if fresh[-1] - seen > waited_us + _RAN_AHEAD_US:
             return self._start()
-        stamps = [seen, *(stamp for stamp, _ in fresh)]
-        spacing_us = statistics.median_low(b - a for a, b in pairwise(stamps))
-        overran = len(fresh) == len(samples) and stamps[1] - seen > 1.5 * spacing_us
-        self._cursor, self._newest, self._advanced_at_us = stamps[-2], fresh[-1], now_us
-        self.newest_watts = self._newest[1]
+        earlier = [seen, *fresh[:-1]]
+        spacing_us = sorted(map(operator.sub, fresh, earlier))[(len(fresh) - 1) // 2]
+        overran = first == 0 and fresh[0] - seen > 1.5 * spacing_us
+        self._cursor, self._newest_us, self._advanced_at_us = earlier[-1], fresh[-1], now_us
+        self.newest_watts, offset_us = milliwatts[-1] / 1000, self._offset_us
         return Trace(
-            [stamp + self._offset_us for stamp in stamps[1:]],
-            [watts for _, watts in fresh],
+            [stamp + offset_us for stamp in fresh],
+            [value / 1000 for value in milliwatts[first:]],
             longest_hold_seconds(spacing_us / 1e6 if len(fresh) > 1 else 0),
             continues=not overran,
         )
@@ -68,16 +67,17 @@ class PowerRing:
     def _start(self) -> Trace:
         """Discard the backlog, and follow the buffer from its newest sample."""
         self._following, self.newest_watts = False, None
-        samples = self._fetch(0)
-        if not samples or abs(samples[-1][0] - self._newest[0]) <= _SAME_SAMPLE_US:
+        stamps, milliwatts = self._fetch(0)
+        if not stamps or abs(stamps[-1] - self._newest_us) <= _SAME_SAMPLE_US:
             raise DriverError(NOT_SUPPORTED)  # the buffer does not fill
-        self._cursor, self._newest = samples[-2:][0][0], samples[-1]
+        self._cursor, self._newest_us = stamps[-2:][0], stamps[-1]
         self._advanced_at_us = time.monotonic_ns() // 1000
-        self._offset_us = self._advanced_at_us - self._newest[0]
+        self._offset_us = self._advanced_at_us - self._newest_us
         self._following = True
-        return Trace([self._advanced_at_us], [self._newest[1]], continues=False)
+        return Trace([self._advanced_at_us], [milliwatts[-1] / 1000], continues=False)
 
-    def _fetch(self, after: int) -> list[Sample]:
+    def _fetch(self, after: int) -> tuple[list[int], list[float]]:
+        """The driver's microseconds in order, and the milliwatts."""
         try:
             value_type, records = self._driver.call(
                 "nvmlDeviceGetSamples", self._handle, _TOTAL_POWER_SAMPLES, after
@@ -85,10 +85,13 @@ class PowerRing:
         except DriverError as error:
             # One failure loses nothing: the samples wait in the buffer for the next drain.
             if error.code in (NOT_FOUND, NO_DATA) or (self._following and not error.ends_gpu):
-                return []
+                return [], []
             raise
-        samples = ((r.timeStamp, union_value(r.sampleValue, value_type) / 1000) for r in records)
-        return sorted(sample for sample in samples if sample[0])
+        stamps, values = samples_of(records, value_type)
+        if stamps and (not stamps[0] or stamps != sorted(stamps)):
+            ordered = sorted(pair for pair in zip(stamps, values, strict=True) if pair[0])
+            return [stamp for stamp, _ in ordered], [value for _, value in ordered]
+        return stamps, values
 
     def _wall_clock_stepped(self) -> bool:
         before, wall, after = time.monotonic_ns(), time.time_ns(), time.monotonic_ns()
