@@ -1,11 +1,13 @@
 """Keeps the first CUDA device busy, with nothing installed beyond the driver.
 
 Run as a program, it prints the card's UUID once the load runs, and ends when its input closes.
+It answers each line with the mean seconds of a burst since the line before.
 """
 
 import ctypes
 import select
 import sys
+import time
 import uuid
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
@@ -51,6 +53,17 @@ def ptx(tensor):
 """
 
 
+def repeat(burst):
+    while True:
+        count, began = 0, time.perf_counter()
+        while not (count and select.select([sys.stdin], [], [], 0)[0]):
+            burst()
+            count += 1
+        if not sys.stdin.readline():
+            return
+        print((time.perf_counter() - began) / count, flush=True)
+
+
 def main():
     library = ctypes.CDLL("libcuda.so.1")
 
@@ -79,8 +92,7 @@ def main():
 
     burst()
     print(f"GPU-{uuid.UUID(bytes=raw_uuid.raw)}", flush=True)
-    while not select.select([sys.stdin], [], [], 0)[0]:
-        burst()
+    repeat(burst)
 
 
 if __name__ == "__main__":

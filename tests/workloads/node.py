@@ -76,6 +76,11 @@ class Node:
             (self.logs / "containers" / f"{name}.log").touch()
         return self.start(cgroup.format(uid=uid, uid_=uid.replace("-", "_"), id=own_id), **options)
 
+    def forget_pods(self):
+        for folder in self.logs.iterdir():
+            shutil.rmtree(folder)
+            folder.mkdir()
+
     def job(self, job, **options):
         self.job_folder(job).mkdir(parents=True, exist_ok=True)
         return self.start(f"0::{SLURM.format(job=job)}/step_0/user/task_0", **options)
