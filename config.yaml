@@ -18,10 +18,11 @@ web:
   # A connection is closed this long after it opened or sent its last request. From 1s to 1h.
   connection_timeout: 75s
 
-# GPUs by index or whole UUID, as `nvidia-smi -L` prints them.
 devices:
-  include: []  # empty means all
-  exclude: []  # beats include
+  # Only these GPUs, by index or whole UUID, as `nvidia-smi -L` prints them. Empty means all.
+  include: []
+  # Not these, even if they are included.
+  exclude: []
 
 nvml:
   # Read NVIDIA GPUs through the driver. See docs/nvidia.md and docs/health.md.
@@ -34,14 +35,15 @@ nvml:
   # While a GPU is lost or quarantined, the first wait before a second process looks for it. It
   # doubles up to 10m. From 1s to 1h.
   rescan_interval: 15s
-  # Leave a laptop's GPU alone while it sleeps, and release it once it has been idle for sleep_after.
+  # Leave a laptop's GPU alone while it sleeps.
   let_sleep: true
+  # With let_sleep, release such a GPU once it has been idle for this long.
   sleep_after: 30s
   # Where to look for libnvidia-ml.so.1, after LD_LIBRARY_PATH and before the system's folders.
   library_dirs: [/usr/lib/wsl/lib]
 
-# Who uses each GPU, and their shares of its energy and time. See docs/workloads.md.
 workloads:
+  # Find who uses each GPU, and their shares of its energy and time. See docs/workloads.md.
   enabled: true
   # Also give each process's PID, name, memory and use, as series and in /api/v1/snapshot.
   processes: false
@@ -56,8 +58,8 @@ workloads:
   # A folder with a file for each GPU, which lists its Slurm jobs. See docs/slurm.md.
   job_mapping_dir: null
 
-# Also serve dcgm-exporter's metrics. See docs/dcgm.md.
 dcgm:
+  # Also serve dcgm-exporter's metrics. See docs/dcgm.md.
   enabled: false
   # Its counters file, which chooses the fields. null means its default set.
   counters: null
@@ -71,9 +73,11 @@ dcgm:
   shared_gpus: false
   # A series for each Slurm job on a GPU, with the label hpc_job.
   hpc_jobs: true
+  # Write modelName with dashes for its spaces.
   dashes_in_model_name: false
-  # How far back Xid errors are counted, up to 24h, and clock events, up to 1h.
+  # How far back Xid errors are counted, up to 24h.
   xid_window: 5m
+  # How far back clock events are counted, up to 1h.
   clock_events_window: 5m
 
 control:
@@ -81,19 +85,19 @@ control:
   # It must belong to that user, and no other may be able to write to it. null means no socket.
   directory: "/tmp/accelscope-{uid}"
 
-# See docs/tpu.md.
 tpu:
+  # Read TPUs where there are any. See docs/tpu.md.
   enabled: true
-  runtime_address: null  # libtpu's service; 127.0.0.1:8431 where chips are found
+  runtime_address: null  # the address of libtpu's service; 127.0.0.1:8431 where chips are found
   device_plugin_address: null  # GKE's, on the node's port 2112, for TensorCore utilization
-  # The slice. What is null here is taken from env_file, the environment or sysfs.
-  env_file: null  # a saved tpu-env
-  accelerator_type: null  # such as v5litepod-16
-  topology: null  # such as 4x4
-  chips_per_host: null
-  num_hosts: null
-  worker_id: null
-  slice: null  # a name that all of its hosts share
+  # A saved tpu-env. Those of the next six keys that are null come from it, the environment or sysfs.
+  env_file: null
+  accelerator_type: null  # the slice's type, such as v5litepod-16
+  topology: null  # the slice's shape, such as 4x4
+  chips_per_host: null  # the chips on each of the slice's hosts
+  num_hosts: null  # the hosts in the slice
+  worker_id: null  # this host's number in the slice
+  slice: null  # a name that all of the slice's hosts share
 
 host:
   # Read CPU, memory, disks, network, sensors and RAPL. See docs/host.md.
@@ -108,7 +112,7 @@ host:
 
 # Simulate accelerators in place of the real ones.
 demo: false
-demo_kind: gpu  # gpu for 8 GPUs, or tpu for one host of a TPU slice
+demo_kind: gpu  # what to simulate: gpu for 8 GPUs, or tpu for one host of a TPU slice
 
 replay:
   # Play this log of `nvidia-smi --query-gpu=... --format=csv` in place of the real GPUs.
@@ -118,32 +122,36 @@ replay:
   # Play it again when it ends.
   loop: false
 
-# Applications' metrics, from StatsD or accelscope.client. See docs/applications.md.
 statsd:
-  listen_udp: null  # 127.0.0.1:9125 by convention
-  listen_unixgram: null  # a path
-  # New series are refused past these. A histogram counts as its buckets, its sum and its count.
+  # Take applications' metrics, from StatsD or accelscope.client, at this address: 127.0.0.1:9125
+  # by convention. See docs/applications.md.
+  listen_udp: null
+  # Take them on a Unix datagram socket at this path.
+  listen_unixgram: null
+  # New series are refused past this. A histogram counts as its buckets, its sum and its count.
   max_series: 10000
+  # The same, for one metric.
   max_series_per_metric: 2500
   # A series that gets nothing for this long is removed. From 1s to 720h.
   idle_timeout: 1h
   # Settings by name, such as [{match: "batch_size", edges: [1, 8, 64], drop_labels: [request_id]}].
   rules: []
 
-# Metrics from the profiler's captures of JAX and other XLA programs. See docs/xla.md.
 xla:
-  watch: null  # the log folder, as given to jax.profiler.trace
+  # Export the profiler's captures in this log folder, as given to jax.profiler.trace. See
+  # docs/xla.md.
+  watch: null
   # How often to look, from 100ms to 1h. A capture is read once two looks find it unchanged.
   interval: 5s
   # Also export the 10 operations that lose most time. Their names change with each compilation.
   operations: false
-  # One device's dense bf16 peak and memory bandwidth, in place of the trace's.
+  # One device's dense bf16 peak, in place of the trace's.
   peak_teraflops: null
+  # One device's memory bandwidth, in place of the trace's.
   peak_gigabytes_per_second: null
-  # A capture is refused past these: one host's file, and the memory and time to parse them all.
-  max_file_mib: 256
-  max_memory_mib: 4096
-  timeout: 5m
+  max_file_mib: 256  # a capture is refused if one host's file is larger
+  max_memory_mib: 4096  # it is refused if parsing it takes more memory
+  timeout: 5m  # it is refused if parsing it takes longer
 
 # edges:       the classic buckets' upper bounds: 1 to 200 ascending numbers, none negative. +Inf is
 #              added. They add up across a fleet only if every host has the same.
@@ -174,15 +182,14 @@ histograms:
     resolution: 9%
     max_buckets: 160
 
-# Where the kernel's files are, for a container that mounts the host's somewhere else.
 path:
-  procfs: /proc
-  sysfs: /sys
+  procfs: /proc  # for a container that mounts the host's somewhere else
+  sysfs: /sys  # the same, for sysfs
   # The kernel's log, for the Xid errors that NVML misses. null means not to read it.
   kmsg: /dev/kmsg
   # Holds the kubelet's pods and containers folders, whose names tell a process's pod.
   logs: /var/log
 
 log:
-  level: info  # debug, info, warn or error
-  format: logfmt  # logfmt or json
+  level: info  # one of debug, info, warn and error
+  format: logfmt  # either logfmt or json
