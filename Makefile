@@ -5,8 +5,10 @@ ARGS ?=
 
 PACKAGE := pyproject.toml setup.py $(wildcard src/accelscope/histogram/*.[ch])
 PYTEST := .venv-test/bin/pytest
+# The tests mostly wait, so there are more workers than a small machine has cores.
+QUICK := -n 3 -m "not component and not deploy and not gpu"
 
-.PHONY: demo run test test-components test-deploy test-gpu lint bench clean
+.PHONY: demo run test test-lowest test-components test-deploy test-gpu lint bench bench-overhead clean
 
 demo: .venv/installed
 	@.venv/bin/accelscope run --demo $(ARGS)
@@ -14,9 +16,14 @@ demo: .venv/installed
 run: .venv/installed
 	@.venv/bin/accelscope run $(ARGS)
 
-# The tests mostly wait, so there are more workers than a small machine has cores.
 test: .venv-test/installed
-	$(PYTEST) -n 3 -m "not component and not deploy and not gpu" $(ARGS)
+	$(PYTEST) $(QUICK) $(ARGS)
+
+# The same, with each dependency at the lowest version that pyproject.toml allows.
+test-lowest: | .venv-lowest/bin/pip
+	sed -n '/^dependencies/,/^kubernetes/s/.*"\(.*\)>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml > .venv-lowest/pins
+	PIP_CONSTRAINT=.venv-lowest/pins .venv-lowest/bin/pip install --quiet --editable '.[test]'
+	.venv-lowest/bin/pytest $(QUICK) $(ARGS)
 
 test-components: .venv-test/components
 	$(PYTEST) -n 2 -m component $(ARGS)
@@ -42,8 +49,11 @@ bench: .venv-test/bench
 	.venv-test/bin/python -m benchmarks.ingest
 	.venv-test/bin/python -m benchmarks.xla
 
+bench-overhead: .venv-test/bench
+	.venv-test/bin/python -m benchmarks.overhead $(ARGS)
+
 clean:
-	rm -rf .venv .venv-test .tools build dist src/*.egg-info src/accelscope/histogram/*.so
+	rm -rf .venv .venv-test .venv-lowest .tools build dist src/*.egg-info src/accelscope/histogram/*.so
 
 .venv/installed: $(PACKAGE) | .venv/bin/pip
 	@echo "Installing accelscope into .venv"
@@ -58,6 +68,6 @@ clean:
 	.venv-test/bin/pip install --quiet --editable '.[$(@F)]'
 	@touch $@
 
-.venv/bin/pip .venv-test/bin/pip:
+.venv/bin/pip .venv-test/bin/pip .venv-lowest/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("accelscope needs Python 3.11 or newer: try make PYTHON=python3.11")'
 	@$(PYTHON) -m venv $(@:/bin/pip=)
