@@ -11,6 +11,8 @@ from accelscope.cli.dcgm import flags
 from accelscope.cli.dcgm.invocation import Invocation
 from accelscope.config.values import Address
 from accelscope.model.errors import ConfigError
+from accelscope.model.readings import NO_EXTRAS
+from accelscope.sources.factory import source_settings
 from tests.deploy.rig.programs import DEPLOY
 from tests.fake_nvml import H100, Slice
 from tests.support.commands import accelscope, http_get, running
@@ -98,6 +100,12 @@ def test_nvidias_own_counters_files_stand_for_the_default_set_where_they_are_abs
 def test_what_is_not_supported_is_refused_by_name(line, cause):
     with pytest.raises(ConfigError, match=cause):
         config_of(line)
+
+
+def test_with_k_a_kubelet_out_of_reach_is_a_source_that_can_report_it(monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: False)
+    assert "kubelet" in source_settings(config_of("-k"), NO_EXTRAS)
+    assert "kubelet" not in source_settings(config_of(), NO_EXTRAS)
 
 
 def test_what_asks_for_nothing_is_accepted():
