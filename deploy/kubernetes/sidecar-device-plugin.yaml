@@ -31,10 +31,16 @@ spec:
             - python
             - -c
             - |
-              import json, pathlib, accelscope
+              import json, pathlib, time, accelscope
 
-              devices = accelscope.snapshot({"host": {"enabled": False}}).devices
-              uuids = [gpu.uuid for gpu in devices if gpu.uuid.startswith("GPU-")]
+              # This list stands for the pod's life, so a driver that is slow to start gets 2 minutes.
+              deadline = time.monotonic() + 120
+              while True:
+                  devices = accelscope.snapshot({"host": {"enabled": False}}).devices
+                  uuids = [gpu.uuid for gpu in devices if gpu.uuid.startswith("GPU-")]
+                  if uuids or time.monotonic() > deadline:
+                      break
+                  time.sleep(2)
               print("The pod's GPUs:", uuids)
               # An empty list would mean every GPU, and a failure would keep the application down.
               config = {"devices": {"include": uuids}, "nvml": {"enabled": bool(uuids)}}
