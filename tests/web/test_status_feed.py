@@ -205,7 +205,8 @@ def test_a_metric_with_many_series_does_not_crowd_out_the_others(scene):
     scene.other_families = [family("many", range(100, 200)), family("quiet", [1])]
     found = scene.answer()["latencies"]
     assert found["total"] == 101
-    assert [each["sum"] for each in found["series"]] == [*range(201 - latencies.MAX_SERIES, 200), 1]
+    counts = [each["buckets"][0][2] for each in found["series"]]
+    assert counts == [*range(201 - latencies.MAX_SERIES, 200), 1]
 
 
 def test_only_a_demo_that_watches_no_folder_has_the_simulated_profile(scene):

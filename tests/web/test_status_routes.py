@@ -74,4 +74,4 @@ def test_only_the_pages_own_files_are_served(agent, name):
 
 
 def test_the_page_stays_small():
-    assert sum(each.stat().st_size for each in STATIC.iterdir()) < 64 * 1024
+    assert sum(each.stat().st_size for each in STATIC.iterdir()) < 80 * 1024

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from accelscope.histogram.grid import STEP_US
 from accelscope.model.metrics import Family
 from accelscope.model.version import VERSION
 from accelscope.store.power_history import COLUMN_SECONDS, MAX_COLUMNS
@@ -60,7 +59,6 @@ class Feed:
                 "slot": history.slot,
                 "column_seconds": COLUMN_SECONDS,
                 "max_columns": MAX_COLUMNS,
-                "sample_seconds": STEP_US / 1e6,
                 "columns": list(history.columns(int(known[2]) if known else None)),
             },
         }
@@ -82,8 +80,8 @@ class Feed:
         return {
             "version": VERSION,
             "timestamp": snapshot.timestamp,
-            # Simulated devices are not this machine's, so they do not go under its name.
-            "host_name": None if is_demo else socket.gethostname(),
+            # Simulated or replayed devices are not this machine's, so do not go under its name.
+            "host_name": None if is_demo or "replay" in snapshot.sources else socket.gethostname(),
             "sources": list(snapshot.sources),
             "profile_is_simulated": is_demo and not is_watching,
             "host": snapshot.host.state if "host" in snapshot.sources else None,

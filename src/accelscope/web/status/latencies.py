@@ -42,7 +42,6 @@ def _describe(series: _Series) -> dict[str, Any]:
     return {
         "name": series.metric.name,
         "labels": [pair for pair in series.metric.pairs(series.labels) if pair[1]],
-        "sum": series.value.sum,
         "buckets": [each for each in _buckets(series.value) if each[2]],
     }
 

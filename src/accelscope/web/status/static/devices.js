@@ -2,7 +2,16 @@
 
 import { advice, at, html, section, svg, userText } from "./dom.js";
 import { faultsOf, findingList, worstLevel } from "./findings.js";
-import { UNKNOWN, capital, deviceName, gibibytes, isKnown, percent, span, whole } from "./format.js";
+import {
+  UNKNOWN,
+  capital,
+  deviceName,
+  gibibytes,
+  isKnown,
+  percent,
+  span,
+  whole,
+} from "./format.js";
 import { heatmap, legend } from "./heatmap.js";
 
 const FIELDS = [
@@ -17,37 +26,62 @@ const FIELDS = [
 export function devicesSection(now, axes, isCurrent) {
   const cards = now.devices.map((device) => card(device, now, axes, isCurrent));
   const hint = "To see this page with simulated GPUs, run `accelscope run --demo`.";
-  return section("devices", "Devices", axes.hasData && legend(),
-    cards.length ? html("div", { class: "grid" }, cards) : html("p", { class: "empty" }, "None. ", advice(hint)));
+  return section(
+    "devices",
+    "Devices",
+    axes.hasData && legend(),
+    cards.length
+      ? html("div", { class: "grid" }, cards)
+      : html("p", { class: "empty" }, "None. ", advice(hint)),
+  );
 }
 
 function card(device, now, axes, isCurrent) {
   const id = `${device.kind}-${device.index}`;
   const fault = worstLevel(faultsOf(device));
-  const level = isCurrent ? fault ?? (device.status === "ok" ? "ok" : "note") : "note";
-  const status = device.status === "ok" ? fault ?? "ok" : device.status;
-  return html("article", { id, class: `card device ${level}`, "aria-labelledby": `${id}-name` },
-    html("header", {},
+  const level = isCurrent ? (fault ?? (device.status === "ok" ? "ok" : "note")) : "note";
+  const status = device.status === "ok" ? (fault ?? "ok") : device.status;
+  return html(
+    "article",
+    { id, class: `card device ${level}`, "aria-labelledby": `${id}-name` },
+    html(
+      "header",
+      {},
       html("h3", { id: `${id}-name` }, deviceName(device)),
       userText(device.model, { class: "model", title: device.model }),
-      html("span", { class: "pill" }, isCurrent ? status : "unknown")),
-    html("div", { class: "readings" },
-      isCurrent && device.outage ? outage(device, now) : fields(device, isCurrent)),
+      html("span", { class: "pill" }, isCurrent ? status : "unknown"),
+    ),
+    html(
+      "div",
+      { class: "readings" },
+      isCurrent && device.outage ? outage(device, now) : fields(device, isCurrent),
+    ),
     html("div", {}, axes.has(device) && heatmap(device, axes)),
-    html("div", { class: "health" },
+    html(
+      "div",
+      { class: "health" },
       device.findings.length > 0 && findingList(device.findings, now),
-      isCurrent && !device.outage && reasons(device)),
+      isCurrent && !device.outage && reasons(device),
+    ),
     html("div", {}, isCurrent && instances(device)),
     html("div", { class: "users" }, isCurrent && users(device)),
-    html("details", {},
-      html("summary", {}, device.pci_bus_id || "Identity"), userText(device.uuid, { class: "uuid" })));
+    html(
+      "details",
+      {},
+      html("summary", {}, device.pci_bus_id || "Identity"),
+      userText(device.uuid, { class: "uuid" }),
+    ),
+  );
 }
 
 function outage({ outage: { text, remedy }, last_reading: last }, now) {
-  return html("div", { class: "outage" },
+  return html(
+    "div",
+    { class: "outage" },
     html("b", {}, capital(text)),
     isKnown(last) && html("small", {}, `Last reading ${span(now.timestamp - last)} ago`),
-    remedy && html("small", {}, advice(remedy)));
+    remedy && html("small", {}, advice(remedy)),
+  );
 }
 
 function fields(device, isCurrent) {
@@ -57,20 +91,37 @@ function fields(device, isCurrent) {
     memory_utilization: isKnown(capacity) && `of ${whole(capacity / 2 ** 30)} GiB`,
     power_consumption: device.is_power_capped && "capped",
   };
-  return html("dl", { class: "fields" }, FIELDS.map(([name, label, unit]) => {
-    const value = isCurrent ? device.state[name] : null;
-    const full = unit === "%" ? 100 : wholes[name];
-    const reading = isKnown(value)
-      ? [html("b", {}, whole(value)), html("small", {}, [unit, details[name]].filter(Boolean).join(" "))]
-      : [html("span", { "aria-hidden": true }, UNKNOWN), html("span", { class: "unseen" }, "unknown")];
-    return html("div", { "data-field": name },
-      html("dt", {}, label), html("dd", {}, reading, meter(isKnown(value) && full ? value / full : null)));
-  }));
+  return html(
+    "dl",
+    { class: "fields" },
+    FIELDS.map(([name, label, unit]) => {
+      const value = isCurrent ? device.state[name] : null;
+      const full = unit === "%" ? 100 : wholes[name];
+      const reading = isKnown(value)
+        ? [
+            html("b", {}, whole(value)),
+            html("small", {}, [unit, details[name]].filter(Boolean).join(" ")),
+          ]
+        : [
+            html("span", { "aria-hidden": true }, UNKNOWN),
+            html("span", { class: "unseen" }, "unknown"),
+          ];
+      return html(
+        "div",
+        { "data-field": name },
+        html("dt", {}, label),
+        html("dd", {}, reading, meter(isKnown(value) && full ? value / full : null)),
+      );
+    }),
+  );
 }
 
 const meter = (share) =>
-  svg("svg", { class: isKnown(share) ? "meter" : "meter blank", "aria-hidden": true },
-    share > 0 && svg("rect", { width: at(Math.min(1, share)), height: "100%" }));
+  svg(
+    "svg",
+    { class: isKnown(share) ? "meter" : "meter blank", "aria-hidden": true },
+    share > 0 && svg("rect", { width: at(Math.min(1, share)), height: "100%" }),
+  );
 
 function reasons({ missing }) {
   return [...new Set(Object.values(missing))].map((reason) => {
@@ -84,29 +135,62 @@ const row = (name, ...figures) =>
   html("li", {}, html("span", {}, name), html("small", {}, figures.filter(Boolean).join(" · ")));
 
 function instances({ instances: found }) {
-  return found.length > 0 && html("ul", { class: "rows", "aria-label": "MIG instances" }, found.map((each) =>
-    row([`MIG ${each.id} `, userText(each.profile, { class: "muted" })],
-      isKnown(each.gpu_utilization) && percent(each.gpu_utilization),
-      `${gibibytes(each.memory_used_bytes)} of ${gibibytes(each.memory_total_bytes)} GiB`)));
+  return (
+    found.length > 0 &&
+    html(
+      "ul",
+      { class: "rows", "aria-label": "MIG instances" },
+      found.map((each) =>
+        row(
+          [`MIG ${each.id} `, userText(each.profile, { class: "muted" })],
+          isKnown(each.gpu_utilization) && percent(each.gpu_utilization),
+          `${gibibytes(each.memory_used_bytes)} of ${gibibytes(each.memory_total_bytes)} GiB`,
+        ),
+      ),
+    )
+  );
 }
 
 const processName = ({ name, pid }) => [userText(name || "process"), ` (${pid})`];
 
-const shares = ({ utilization, memory_bytes: bytes }) =>
-  [isKnown(utilization) && percent(utilization / 100), isKnown(bytes) && `${gibibytes(bytes)} GiB`];
+const shares = ({ utilization, memory_bytes: bytes }) => [
+  isKnown(utilization) && percent(utilization / 100),
+  isKnown(bytes) && `${gibibytes(bytes)} GiB`,
+];
 
 function ownerName({ namespace, pod, container, slurm_job: job, unit }) {
-  const [name, ...rest] = [pod, job && `job ${job}`, container && `container ${container}`, unit].filter(Boolean);
+  const [name, ...rest] = [
+    pod,
+    job && `job ${job}`,
+    container && `container ${container}`,
+    unit,
+  ].filter(Boolean);
   const context = [namespace && `in ${namespace}`, ...rest].filter(Boolean).join(", ");
   return [userText(name ?? ""), context && html("small", {}, userText(context))];
 }
 
-function users({ workloads, workload_count: count, other_processes: others, sees_workloads: isSeen }) {
+function users({
+  workloads,
+  workload_count: count,
+  other_processes: others,
+  sees_workloads: isSeen,
+}) {
   const rows = workloads.map((each) =>
-    row([ownerName(each.owner), each.processes.map((process) => html("small", {}, processName(process)))],
-      each.gpu_instances.length > 0 && `MIG ${each.gpu_instances.join(", ")}`, ...shares(each)));
+    row(
+      [
+        ownerName(each.owner),
+        each.processes.map((process) => html("small", {}, processName(process))),
+      ],
+      each.gpu_instances.length > 0 && `MIG ${each.gpu_instances.join(", ")}`,
+      ...shares(each),
+    ),
+  );
   if (count > rows.length) rows.push(row(`and ${count - rows.length} more`));
   rows.push(...others.map((each) => row(processName(each), ...shares(each))));
   if (rows.length) return html("ul", { class: "rows", "aria-label": "Users" }, rows);
-  return html("p", { class: "muted" }, isSeen ? "No pod, container, job or unit holds it" : "Its users are not known");
+  return html(
+    "p",
+    { class: "muted" },
+    isSeen ? "No pod, container, job or unit holds it" : "Its users are not known",
+  );
 }

@@ -30,24 +30,47 @@ export const advice = (text) =>
 export const at = (share) => `${(100 * share).toFixed(2)}%`;
 
 export const figures = (entries) =>
-  html("dl", { class: "figures" }, entries.filter(Boolean).map(([label, value, detail]) =>
-    html("div", {}, html("dt", {}, label), html("dd", {}, value, detail && html("small", {}, detail)))));
+  html(
+    "dl",
+    { class: "figures" },
+    entries
+      .filter(Boolean)
+      .map(([label, value, detail]) =>
+        html(
+          "div",
+          {},
+          html("dt", {}, label),
+          html("dd", {}, value, detail && html("small", {}, detail)),
+        ),
+      ),
+  );
 
 export function table(columns, rows) {
   const heads = columns.map((each) => html("th", { scope: "col" }, each));
   const lines = rows.map(([head, ...cells]) =>
-    html("tr", {}, html("th", { scope: "row" }, head), cells.map((each) => html("td", {}, each))));
+    html(
+      "tr",
+      {},
+      html("th", { scope: "row" }, head),
+      cells.map((each) => html("td", {}, each)),
+    ),
+  );
   return html("table", {}, html("thead", {}, html("tr", {}, heads)), html("tbody", {}, lines));
 }
 
 export const section = (id, title, aside, ...children) =>
-  html("section", { id, "aria-labelledby": `${id}-title` },
-    html("div", { class: "heading" }, html("h2", { id: `${id}-title` }, title), aside), children);
+  html(
+    "section",
+    { id, "aria-labelledby": `${id}-title` },
+    html("div", { class: "heading" }, html("h2", { id: `${id}-title` }, title), aside),
+    children,
+  );
 
 /** Changes only what differs, so that focus, a selection and a screen reader keep their place. */
 export function patch(parent, ...children) {
   const wanted = present(children).map((each) =>
-    each instanceof Node ? each : document.createTextNode(each));
+    each instanceof Node ? each : document.createTextNode(each),
+  );
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
   wanted.forEach((fresh, place) => {
     const old = parent.childNodes[place];

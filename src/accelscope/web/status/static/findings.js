@@ -14,8 +14,16 @@ export const findingText = ({ text, timestamp }, now) =>
   capital(text) + (timestamp ? ` (${span(now.timestamp - timestamp)} ago)` : "");
 
 export const findingList = (findings, now) =>
-  html("ul", { class: "findings" }, findings.map((each) =>
-    html("li", { class: each.level },
-      html("span", { class: "unseen" }, `${each.level}: `),
-      findingText(each, now),
-      each.remedy && html("small", {}, advice(each.remedy)))));
+  html(
+    "ul",
+    { class: "findings" },
+    findings.map((each) =>
+      html(
+        "li",
+        { class: each.level },
+        html("span", { class: "unseen" }, `${each.level}: `),
+        findingText(each, now),
+        each.remedy && html("small", {}, advice(each.remedy)),
+      ),
+    ),
+  );

@@ -7,17 +7,25 @@ const THREE_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 }
 const PREFIXES = ["", "k", "M", "G", "T", "P", "E"];
 
 export const isKnown = (value) => value !== null && value !== undefined;
-const ifKnown = (format) => (value, ...rest) => (isKnown(value) ? format(value, ...rest) : UNKNOWN);
+const ifKnown =
+  (format) =>
+  (value, ...rest) =>
+    isKnown(value) ? format(value, ...rest) : UNKNOWN;
 
 export const sum = (values) => values.reduce((total, each) => total + each, 0);
 export const whole = ifKnown((value) => PLAIN.format(value));
-export const percent = ifKnown((ratio) => (ratio > 0 && ratio < 0.005 ? "<1%" : `${whole(100 * ratio)}%`));
+export const percent = ifKnown((ratio) =>
+  ratio > 0 && ratio < 0.005 ? "<1%" : `${whole(100 * ratio)}%`,
+);
 export const watts = ifKnown((value) => `${whole(value)} W`);
 export const celsius = ifKnown((value) => `${whole(value)} °C`);
-export const gibibytes = ifKnown((bytes) => THREE_DIGITS.format(Math.round(bytes / 2 ** 30 * 100) / 100));
+export const gibibytes = ifKnown((bytes) =>
+  THREE_DIGITS.format(Math.round((bytes / 2 ** 30) * 100) / 100),
+);
 export const plural = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 /** A name that starts with "lib", or has more than letters, keeps its spelling. */
-export const capital = (text) => text.replace(/^(?!lib)[a-z](?=[a-z]*( |$))/, (first) => first.toUpperCase());
+export const capital = (text) =>
+  text.replace(/^(?!lib)[a-z](?=[a-z]*( |$))/, (first) => first.toUpperCase());
 export const deviceName = (device) => `${device.kind.toUpperCase()} ${device.index}`;
 
 export const scaled = ifKnown((value, unit = "") => {
@@ -30,15 +38,26 @@ export const scaled = ifKnown((value, unit = "") => {
 export const duration = ifKnown((seconds) => {
   const size = Math.abs(Number(seconds.toPrecision(3)));
   const [unit, factor] =
-    size >= 1 || size < 1e-12 ? ["s", 1] : size >= 1e-3 ? ["ms", 1e3] : size >= 1e-6 ? ["µs", 1e6] : ["ns", 1e9];
+    size >= 1 || size < 1e-12
+      ? ["s", 1]
+      : size >= 1e-3
+        ? ["ms", 1e3]
+        : size >= 1e-6
+          ? ["µs", 1e6]
+          : ["ns", 1e9];
   return `${scaled(seconds * factor)} ${unit}`;
 });
 
 export function span(seconds) {
-  const units = [["day", 86400], ["hour", 3600], ["min", 60]];
+  const units = [
+    ["day", 86400],
+    ["hour", 3600],
+    ["min", 60],
+  ];
   const [unit, size] = units.find(([, each]) => seconds >= 2 * each) ?? ["s", 1];
   const count = Math.max(0, Math.floor(seconds / size));
   return size > 60 ? plural(count, unit) : `${count} ${unit}`;
 }
 
-export const clock = (seconds) => new Date(1000 * seconds).toLocaleTimeString([], { hourCycle: "h23" });
+export const clock = (seconds) =>
+  new Date(1000 * seconds).toLocaleTimeString([], { hourCycle: "h23" });

@@ -44,29 +44,53 @@ export class PowerAxes {
   y = (value) => 1 - value / this.top;
 
   /** The last bucket has no end, and is drawn a tenth above its start. */
-  bounds = (bucket) => [this.#edges[bucket - 1] ?? 0, this.#edges[bucket] ?? 1.1 * this.#edges.at(-1)];
+  bounds = (bucket) => [
+    this.#edges[bucket - 1] ?? 0,
+    this.#edges[bucket] ?? 1.1 * this.#edges.at(-1),
+  ];
 
   range(counts) {
     const [low] = this.bounds(counts.findIndex(Boolean));
     const high = this.#edges[counts.findLastIndex(Boolean)];
-    return isKnown(high) ? `${whole(low)}–${watts(high)}` : `${whole(low)} to over ${watts(this.#edges.at(-1))}`;
+    return isKnown(high)
+      ? `${whole(low)}–${watts(high)}`
+      : `${whole(low)} to over ${watts(this.#edges.at(-1))}`;
   }
 }
 
 export function heatmap(device, axes) {
   const own = axes.columns.map(([slot, devices]) => [slot, devices[device.uuid]]);
   const reading = isKnown(axes.picked) ? pickedText(own, axes) : describe(own, axes);
-  return html("figure", { class: "heatmap" },
-    svg("svg", {
-      class: "plot", tabindex: 0, role: "slider",
-      "aria-label": `Power of ${deviceName(device)} over ${axes.minutes} min`,
-      "aria-valuemin": axes.first, "aria-valuemax": axes.last,
-      "aria-valuenow": axes.picked ?? axes.last, "aria-valuetext": reading,
-    }, ticks(axes), cells(own, axes), limitLine(device.power_limit_watts, axes), cursor(axes)),
-    html("figcaption", {},
-      html("span", {}, `−${axes.minutes} min`), html("b", {}, reading), html("span", {}, axes.end)),
+  return html(
+    "figure",
+    { class: "heatmap" },
+    svg(
+      "svg",
+      {
+        class: "plot",
+        tabindex: 0,
+        role: "slider",
+        "aria-label": `Power of ${deviceName(device)} over ${axes.minutes} min`,
+        "aria-valuemin": axes.first,
+        "aria-valuemax": axes.last,
+        "aria-valuenow": axes.picked ?? axes.last,
+        "aria-valuetext": reading,
+      },
+      ticks(axes),
+      cells(own, axes),
+      limitLine(device.power_limit_watts, axes),
+      cursor(axes),
+    ),
+    html(
+      "figcaption",
+      {},
+      html("span", {}, `−${axes.minutes} min`),
+      html("b", {}, reading),
+      html("span", {}, axes.end),
+    ),
     device.power_method === "average" &&
-      html("p", { class: "reason" }, "These are the driver's averages, which hide short spikes."));
+      html("p", { class: "reason" }, "These are the driver's averages, which hide short spikes."),
+  );
 }
 
 function cells(own, axes) {
@@ -80,19 +104,26 @@ function cells(own, axes) {
       if (count) paths[shadeOf(count / total)] += box(slot, ...axes.bounds(bucket));
     });
   }
-  return svg("svg", { class: "cells", viewBox: `0 0 ${axes.width} ${axes.top}`, preserveAspectRatio: "none" },
-    paths.map((d, shade) => svg("path", { class: `shade-${shade}`, d })));
+  return svg(
+    "svg",
+    { class: "cells", viewBox: `0 0 ${axes.width} ${axes.top}`, preserveAspectRatio: "none" },
+    paths.map((d, shade) => svg("path", { class: `shade-${shade}`, d })),
+  );
 }
 
 function ticks(axes) {
   const step = TICK_STEPS.find((each) => axes.top / each < 4.5) ?? axes.top;
-  return svg("g", {}, Array.from({ length: Math.floor(axes.top / step) + 1 }, (_, place) => {
-    const y = at(axes.y(place * step));
-    return [
-      place > 0 && svg("line", { class: "rule", x2: "100%", y1: y, y2: y }),
-      svg("text", { class: "left", x: -5, y }, place ? String(place * step) : "0 W"),
-    ];
-  }));
+  return svg(
+    "g",
+    {},
+    Array.from({ length: Math.floor(axes.top / step) + 1 }, (_, place) => {
+      const y = at(axes.y(place * step));
+      return [
+        place > 0 && svg("line", { class: "rule", x2: "100%", y1: y, y2: y }),
+        svg("text", { class: "left", x: -5, y }, place ? String(place * step) : "0 W"),
+      ];
+    }),
+  );
 }
 
 function limitLine(limit, axes) {
@@ -102,7 +133,12 @@ function limitLine(limit, axes) {
 
 const cursor = ({ picked, first, width }) =>
   isKnown(picked) &&
-  svg("rect", { class: "cursor", x: at((picked - first) / width), width: at(1 / width), height: "100%" });
+  svg("rect", {
+    class: "cursor",
+    x: at((picked - first) / width),
+    width: at(1 / width),
+    height: "100%",
+  });
 
 function describe(own, axes) {
   const columns = own.map(([, column]) => column).filter(Boolean);
@@ -113,15 +149,21 @@ function describe(own, axes) {
 
 function pickedText(own, axes) {
   const ago = (axes.last - axes.picked) * axes.power.column_seconds;
-  return `${ago ? `−${ago} s` : "newest"}: ${describe(own.filter(([slot]) => slot === axes.picked), axes)}`;
+  return `${ago ? `−${ago} s` : "newest"}: ${describe(
+    own.filter(([slot]) => slot === axes.picked),
+    axes,
+  )}`;
 }
 
 export function legend() {
   const swatch = (shade, x) => svg("rect", { class: `shade-${shade}`, x, width: 10, height: 10 });
   const key = (width, ...shapes) => svg("svg", { width, height: 10, "aria-hidden": true }, shapes);
   const ramp = Array.from({ length: SHADES }, (_, place) => swatch(place + 1, 10 * place));
-  return html("p", { class: "legend" },
+  return html(
+    "p",
+    { class: "legend" },
     html("span", {}, "Time at each power: brief", key(10 * SHADES, ramp), "steady"),
     html("span", {}, key(18, svg("line", { class: "limit", x2: 18, y1: 5, y2: 5 })), "limit"),
-    html("span", {}, key(10, swatch(0, 0)), "no samples"));
+    html("span", {}, key(10, swatch(0, 0)), "no samples"),
+  );
 }

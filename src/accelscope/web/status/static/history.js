@@ -45,5 +45,5 @@ function difference(series, before) {
     return [low, high, gained];
   });
   if (earlier.size || buckets.some(([, , count]) => count < 0)) return null;
-  return { buckets: buckets.filter(([, , count]) => count), sum: series.sum - before.sum };
+  return { buckets: buckets.filter(([, , count]) => count) };
 }

@@ -13,7 +13,14 @@ import { profileSection } from "./profile.js";
 
 const PULSES = { live: "Live", waiting: "Connecting", frozen: "Frozen", lost: "No answer" };
 const ORIGINS = { demo: "Simulated data", replay: "Replayed log" };
-const STEPS = { ArrowLeft: -1, ArrowRight: 1, PageUp: -15, PageDown: 15, Home: -Infinity, End: Infinity };
+const STEPS = {
+  ArrowLeft: -1,
+  ArrowRight: 1,
+  PageUp: -15,
+  PageDown: 15,
+  Home: -Infinity,
+  End: Infinity,
+};
 
 const byId = (id) => document.getElementById(id);
 const history = new History();
@@ -33,11 +40,20 @@ function draw() {
   const verdict = verdictOf(now, poller);
   const origin = now?.sources.map((name) => ORIGINS[name]).find(Boolean);
   document.body.dataset.state = state;
-  document.title = [verdict.title, origin, now?.host_name, "accelscope"].filter(Boolean).join(" · ");
+  document.title = [verdict.title, origin, now?.host_name, "accelscope"]
+    .filter(Boolean)
+    .join(" · ");
   patch(byId("announcement"), state !== "waiting" && verdict.title);
-  patch(byId("origin"),
-    now?.host_name && userText(now.host_name), origin && html("span", { class: "tag" }, origin));
-  patch(byId("pulse"), PULSES[state], now && state !== "waiting" && state !== "lost" && ` ${clock(now.timestamp)}`);
+  patch(
+    byId("origin"),
+    now?.host_name && userText(now.host_name),
+    origin && html("span", { class: "tag" }, origin),
+  );
+  patch(
+    byId("pulse"),
+    PULSES[state],
+    now && state !== "waiting" && state !== "lost" && ` ${clock(now.timestamp)}`,
+  );
   if (!now) {
     if (state === "lost") patch(byId("main"), overview(null, verdict, false));
     return;
@@ -45,13 +61,15 @@ function draw() {
   // Readings are shown while they are current, or while the reader has chosen to keep them.
   const isCurrent = state === "live" || state === "frozen";
   axes = new PowerAxes(history, pickedSlot, state === "live");
-  patch(byId("main"),
+  patch(
+    byId("main"),
     overview(now, verdict, isCurrent),
     devicesSection(now, axes, isCurrent),
     latenciesSection(history, isCurrent),
     profileSection(history.profile, now),
     missingSection(now),
-    html("footer", {}, `accelscope ${now.version}`));
+    html("footer", {}, `accelscope ${now.version}`),
+  );
 }
 
 function pick(slot) {

@@ -2,7 +2,18 @@
 
 import { figures, html } from "./dom.js";
 import { faultsOf, findingText, worstLevel } from "./findings.js";
-import { capital, celsius, clock, deviceName, isKnown, percent, plural, sum, watts, whole } from "./format.js";
+import {
+  capital,
+  celsius,
+  clock,
+  deviceName,
+  isKnown,
+  percent,
+  plural,
+  sum,
+  watts,
+  whole,
+} from "./format.js";
 
 const FAULTS_IN_A_ROW = 2;
 
@@ -11,7 +22,8 @@ export function verdictOf(now, { state, failure }) {
   if (state === "lost") {
     return { level: "critical", title: "The agent does not answer", detail: `${failure}.${since}` };
   }
-  if (!now || state === "waiting") return { level: "note", title: "Waiting for the agent", detail: since };
+  if (!now || state === "waiting")
+    return { level: "note", title: "Waiting for the agent", detail: since };
   const verdict = health(now);
   if (state !== "frozen") return verdict;
   return { ...verdict, title: `Frozen at ${clock(now.timestamp)}: ${verdict.title}` };
@@ -21,7 +33,11 @@ function health({ devices, source_faults, missing }) {
   const sick = devices.filter((each) => faultsOf(each).length);
   const rows = [
     ...source_faults.map(({ subject, finding }) => ({ subject, faults: [finding] })),
-    ...sick.map((each) => ({ subject: deviceName(each), link: `#${each.kind}-${each.index}`, faults: faultsOf(each) })),
+    ...sick.map((each) => ({
+      subject: deviceName(each),
+      link: `#${each.kind}-${each.index}`,
+      faults: faultsOf(each),
+    })),
   ].map((row) => ({ ...row, level: worstLevel(row.faults) }));
   const noun = devices[0]?.kind.toUpperCase();
   if (rows.length) {
@@ -33,25 +49,48 @@ function health({ devices, source_faults, missing }) {
   }
   if (!devices.length) {
     const reason = missing.find((each) => /^Source (nvml|tpu|replay)$/.test(each.subjects[0]));
-    return { level: "note", title: "No GPU or TPU to show", detail: reason && `${capital(reason.detail)}.` };
+    return {
+      level: "note",
+      title: "No GPU or TPU to show",
+      detail: reason && `${capital(reason.detail)}.`,
+    };
   }
   const statuses = [...new Set(devices.map((each) => each.status))].filter((each) => each !== "ok");
-  const counts = statuses.map((status) => `${devices.filter((each) => each.status === status).length} ${status}`);
+  const counts = statuses.map(
+    (status) => `${devices.filter((each) => each.status === status).length} ${status}`,
+  );
   const all = plural(devices.length, noun);
-  if (devices.some((each) => each.outage)) return { level: "note", title: `${all}: ${counts.join(", ")}` };
+  if (devices.some((each) => each.outage))
+    return { level: "note", title: `${all}: ${counts.join(", ")}` };
   return { level: "ok", title: `${all}, no fault found`, detail: counts.join(", ") };
 }
 
 export function overview(now, { level, title, detail, rows }, isCurrent) {
   const faults = rows?.map(({ subject, link, level: rowLevel, faults: found }) =>
-    html("li", { class: rowLevel },
+    html(
+      "li",
+      { class: rowLevel },
+      html("span", { class: "unseen" }, `${rowLevel}: `),
       html(link ? "a" : "b", { href: link }, subject),
-      html("span", {}, found.slice(0, FAULTS_IN_A_ROW).map((each) => findingText(each, now)).join(" · ")),
-      found.length > FAULTS_IN_A_ROW && html("small", {}, ` and ${found.length - FAULTS_IN_A_ROW} more`)));
-  return html("section", { id: "overview", class: `card ${level}`, "aria-label": "Overview" },
+      html(
+        "span",
+        {},
+        found
+          .slice(0, FAULTS_IN_A_ROW)
+          .map((each) => findingText(each, now))
+          .join(" · "),
+      ),
+      found.length > FAULTS_IN_A_ROW &&
+        html("small", {}, ` and ${found.length - FAULTS_IN_A_ROW} more`),
+    ),
+  );
+  return html(
+    "section",
+    { id: "overview", class: `card ${level}`, "aria-label": "Overview" },
     html("div", { class: "verdict" }, html("h2", {}, title), detail && html("p", {}, detail)),
     isCurrent && totals(now),
-    faults && html("ul", { class: "faults" }, faults));
+    faults && html("ul", { class: "faults" }, faults),
+  );
 }
 
 function totals({ devices, host, tpu_topology: slice, sources }) {
@@ -65,10 +104,15 @@ function totals({ devices, host, tpu_topology: slice, sources }) {
     isKnown(host?.[field]) && [`Host ${label}`, format(host[field]), isPretend && "real"];
   return figures([
     over("Power", "power_consumption", (values) => watts(sum(values))),
-    over("Mean utilization", "gpu_utilization", (values) => percent(sum(values) / values.length / 100)),
+    over("Mean utilization", "gpu_utilization", (values) =>
+      percent(sum(values) / values.length / 100),
+    ),
     over("Hottest", "temperature", (values) => celsius(Math.max(...values))),
-    isKnown(slice?.num_chips) &&
-      ["Slice", `${whole(slice.num_chips)} chips`, isKnown(slice.num_hosts) && plural(slice.num_hosts, "host")],
+    isKnown(slice?.num_chips) && [
+      "Slice",
+      `${whole(slice.num_chips)} chips`,
+      isKnown(slice.num_hosts) && plural(slice.num_hosts, "host"),
+    ],
     ofHost("memory", "memory_utilization", (value) => percent(value / 100)),
     ofHost("CPU", "temperature", celsius),
     ofHost("RAPL", "power_consumption", watts),

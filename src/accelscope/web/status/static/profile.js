@@ -7,8 +7,9 @@ import { roofline } from "./roofline.js";
 const LISTED = 8;
 const COLUMNS = ["Operation", "Limit", "Time", "Lost", "Of roof"];
 const WAITING = "The watched folder has no complete capture yet.";
-const HINT = "No folder is watched. Start the agent with `--xla.watch DIR`, and write a capture there, "
-  + "as with `jax.profiler.trace(DIR)`.";
+const HINT =
+  "No folder is watched. Start the agent with `--xla.watch DIR`, and write a capture there, " +
+  "as with `jax.profiler.trace(DIR)`.";
 
 export function profileSection(profile, now) {
   if (!profile) {
@@ -19,19 +20,29 @@ export function profileSection(profile, now) {
     ? html("span", { class: "tag" }, "Simulated profile")
     : isKnown(profile.timestamp) &&
       html("p", { class: "legend" }, `Captured ${span(now.timestamp - profile.timestamp)} ago`);
-  return section("profile", "XLA profile", aside,
-    html("div", { class: "card profile" },
+  return section(
+    "profile",
+    "XLA profile",
+    aside,
+    html(
+      "div",
+      { class: "card profile" },
       figures([
         ["Device", userText(profile.device_type)],
         ["Busy", duration(profile.busy_seconds)],
         ["Idle", percent(profile.idle_ratio)],
         ["Of peak FLOPs", percent(profile.flop_utilization_ratio)],
         ["Of peak bandwidth", percent(profile.memory_bandwidth_utilization_ratio)],
-        profile.known_cost_ratio < 0.995 && ["Time with known costs", percent(profile.known_cost_ratio)],
+        profile.known_cost_ratio < 0.995 && [
+          "Time with known costs",
+          percent(profile.known_cost_ratio),
+        ],
       ]),
       html("div", {}, roofline(profile, LISTED)),
       html("div", {}, limits(profile.seconds_by_limit), operations(profile.operations)),
-      profile.notes.map((note) => html("p", { class: "reason" }, userText(capital(note))))));
+      profile.notes.map((note) => html("p", { class: "reason" }, userText(capital(note)))),
+    ),
+  );
 }
 
 function limits(secondsByLimit) {
@@ -41,21 +52,39 @@ function limits(secondsByLimit) {
   let start = 0;
   const parts = shares.map(([limit, share]) => {
     start += share;
-    return svg("rect", { class: `by-${limit}`, x: at(start - share), width: at(share), height: "100%" });
+    return svg("rect", {
+      class: `by-${limit}`,
+      x: at(start - share),
+      width: at(share),
+      height: "100%",
+    });
   });
-  return html("div", { class: "limits" },
-    html("p", { class: "legend" }, "Busy time, by its limit", shares.map(([limit, share]) =>
-      share > 0 && html("span", { class: `key by-${limit}` }, `${limit} ${percent(share)}`))),
-    svg("svg", { "aria-hidden": true }, parts));
+  return html(
+    "div",
+    { class: "limits" },
+    html(
+      "p",
+      { class: "legend" },
+      "Busy time, by its limit",
+      shares.map(
+        ([limit, share]) =>
+          share > 0 && html("span", { class: `key by-${limit}` }, `${limit} ${percent(share)}`),
+      ),
+    ),
+    svg("svg", { "aria-hidden": true }, parts),
+  );
 }
 
 function operations(all) {
   const rows = all.map((each, place) => {
     const isBounded = isKnown(each.optimal_seconds) && each.seconds > 0;
     return [
-      html("span", { class: "operation", title: [each.program, each.scope].filter(Boolean).join(": ") },
+      html(
+        "span",
+        { class: "operation", title: [each.program, each.scope].filter(Boolean).join(": ") },
         html("span", { class: `rank by-${each.limit}` }, String(place + 1)),
-        html("span", {}, userText(each.name), " ", userText(each.category, { class: "muted" }))),
+        html("span", {}, userText(each.name), " ", userText(each.category, { class: "muted" })),
+      ),
       each.limit,
       duration(each.seconds),
       isBounded ? duration(Math.max(0, each.seconds - each.optimal_seconds)) : UNKNOWN,
@@ -64,7 +93,12 @@ function operations(all) {
   });
   return [
     rows.length > 0 && table(COLUMNS, rows.slice(0, LISTED)),
-    rows.length > LISTED && html("details", {},
-      html("summary", {}, `${rows.length - LISTED} more`), table(COLUMNS, rows.slice(LISTED))),
+    rows.length > LISTED &&
+      html(
+        "details",
+        {},
+        html("summary", {}, `${rows.length - LISTED} more`),
+        table(COLUMNS, rows.slice(LISTED)),
+      ),
   ];
 }
