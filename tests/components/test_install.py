@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from tests.support.commands import accelscope, running
+from tests.support.commands import accelscope, http_get, running
 from tests.support.needs import ROOT, lacking, program
 
 pytestmark = pytest.mark.component
@@ -47,6 +47,7 @@ def assert_runs(requirement, folder, backend, env=None):
     call(*pip, "install", "--quiet", "--no-compile", requirement, env=env)
     command = [folder / "venv/bin/accelscope"]
     with running("--demo", command=command, cwd=folder) as agent:
+        assert b"import" in http_get(f"{agent.url}/status/main.js")[1]
         scrape = agent.scrape_when(
             lambda scrape: scrape.buckets("device_power_samples_watts", index=0)
         )
