@@ -132,6 +132,31 @@ def test_the_mps_server_holds_nothing(rig):
     assert rig.joules() == {"a": 100, "rest": 0}
 
 
+def test_a_sharer_is_not_charged_for_what_the_mps_server_does_for_others(rig):
+    server = ProcessSnapshot(9, "nvidia-cuda-mps", pod("daemon"), utilization=90)
+    rig.second(server, process("client", 0), process("desktop", 10))
+    assert rig.joules() == {"client": 0, "desktop": 10, "rest": 90}
+    assert rig.scrape().by("pod", BUSY) == pytest.approx({"desktop": 0.1})
+
+
+@pytest.mark.parametrize(
+    ("others", "is_complete"),
+    [([process(None, 60)], True), ([], False)],
+    ids=["unnamed", "unseen"],
+)
+def test_a_sharer_is_not_called_idle_while_work_of_no_known_owner_runs(rig, others, is_complete):
+    rig.give("a", "b")
+    rig.second(process("a", 20), *others, busy=80, is_complete=is_complete)
+    assert rig.joules() == {"a": 25, "b": 0, "rest": 75}
+    assert rig.scrape().by("pod", BUSY) == pytest.approx({"a": 0.2})
+
+
+def test_a_sharer_is_idle_while_known_owners_do_all_the_work(rig):
+    rig.give("a", "b")
+    rig.second(process("a", 20), process(None, 0))
+    assert rig.settled().by("pod", BUSY) == pytest.approx({"a": 0.2, "b": 0})
+
+
 @pytest.mark.parametrize(
     ("activity", "expected"),
     [

@@ -4,6 +4,7 @@ A number such as dcgm-exporter#307 names the report of a peer's user that the te
 """
 
 import json
+import time
 from types import SimpleNamespace
 
 import pynvml
@@ -13,14 +14,14 @@ from tests.fake_nvml import GEFORCE, H100, Process, Slice, steady
 from tests.fake_nvml.cards import MIB
 from tests.support.commands import accelscope, http_get, running
 from tests.workloads.kubelet import FakeKubelet
-from tests.workloads.node import Node
+from tests.workloads.node import CONTAINERD, SLURM, Node
 
 ENERGY, HOLDS = "workload_energy_joules_total", "workload_allocation_info"
 MEMORY, REST = "workload_memory_used_bytes", "device_unattributed_energy_joules_total"
 SHARES = {"big": 60, "medium": 30, "small": 10}
 CASES = (
     *("shared", "unrequested", "gke", "dra", "idle", "mig"),
-    *("job", "mapped", "desktop", "wsl", "unlisted", "changing"),
+    *("job", "mapped", "desktop", "wsl", "unlisted", "changing", "slinky"),
 )
 OWNER_LABELS = {"namespace", "pod", "container", "slurm_job", "unit"}
 
@@ -48,6 +49,7 @@ def fill(gpus, node, kubelet, jobs):
     gpus.wsl.run(Process(node.start("0::/system.slice/wsl.service"), 20, None))
     gpus.unlisted.fail("nvmlDeviceGetComputeRunningProcesses_v3", pynvml.NVML_ERROR_NO_PERMISSION)
     kubelet.give("lab", "unseen", gpus.unlisted.uuid)
+    kubelet.give("slurm", "worker", gpus.slinky.uuid)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +59,7 @@ def it(new_fake_nvml, tmp_path_factory):
     for index, name in enumerate(CASES):
         card = GEFORCE if name in ("desktop", "wsl") else H100
         # No GPU's minor number is its index: jobstats#34.
-        setattr(gpus, name, gpu := driver.add(card, steady(400), minor=len(CASES) - 1 - index))
+        setattr(gpus, name, gpu := driver.add(card, steady(400), minor=(index + 1) % len(CASES)))
         gpu.run()
     node = Node(folder, driver.kernel.sysfs)
     (folder / "jobs").mkdir()
@@ -137,7 +139,7 @@ def test_mig_instances_go_to_their_pods(it):
 def test_a_job_is_charged_for_its_own_gpu_with_no_prolog(it):
     """jobstats#34."""
     assert it.scrape.by("uuid", HOLDS, slurm_job=48211, origin="slurm") == {it.gpus.job.uuid: 1}
-    assert it.scrape.get("device_minor_number", index=it.gpus.job.index) == 5
+    assert it.scrape.get("device_minor_number", index=it.gpus.job.index) == 7
 
 
 def test_job_files_may_be_named_by_index_or_by_uuid(it):
@@ -177,6 +179,48 @@ def test_a_process_that_takes_anothers_place_is_noticed(it):
     held_by("second.service")
     gpu.run()
     assert held_by().by("unit", ENERGY, uuid=gpu.uuid).keys() == {"first.service", "second.service"}
+
+
+def test_a_job_in_a_pod_stays_the_one_holder_between_its_steps(it):
+    gpu, node = it.gpus.slinky, it.node
+    pid = node.pod("slurm", "worker", cgroup=CONTAINERD + SLURM.format(job=77))
+    path = (node.proc / str(pid) / "cgroup").read_text().strip().removeprefix("0::")
+    (node.sysfs / f"fs/cgroup{path}").mkdir(parents=True)
+
+    def holders_when_memory_is(used_bytes):
+        def is_so(scrape):
+            return scrape.by("slurm_job", MEMORY, uuid=gpu.uuid).get("77") == used_bytes
+
+        found = it.agent.scrape_when(is_so, only=gpu.uuid).all(HOLDS, uuid=gpu.uuid)
+        return [(each.labels["pod"], each.labels["slurm_job"]) for each in found]
+
+    gpu.run(Process(pid, 0, 100))
+    assert holders_when_memory_is(100 * MIB) == [("worker", "77")]
+    gpu.run()
+    assert holders_when_memory_is(0) == [("worker", "77")]
+
+
+@pytest.mark.parametrize("is_reused", [False, True], ids=["gone", "its PID reused"])
+def test_a_graphics_process_that_ended_does_not_wait_for_the_slow_interval(
+    fake_nvml, tmp_path, is_reused
+):
+    gpu, node = fake_nvml.add(GEFORCE), Node(tmp_path, fake_nvml.kernel.sysfs)
+    game, server = node.start("0::/game.service"), Process(node.start("0::/llm.service"), 0, 700)
+    gpu.run(Process(game, 0, 300, kind="graphics"), server)
+    env = fake_nvml.env | node.env | {"ACCELSCOPE_NVML_SLOW_INTERVAL": "1h"}
+    with running("--workloads.processes", env=env) as agent:
+
+        def memory_when(count):
+            name = "workload_process_memory_used_bytes"
+            return agent.scrape_when(lambda scrape: len(scrape.all(name)) == count).by("unit", name)
+
+        assert memory_when(2) == {"game.service": 300 * MIB, "llm.service": 700 * MIB}
+        node.end(game)
+        if is_reused:
+            later = time.clock_gettime(time.CLOCK_BOOTTIME) + 1
+            node.start("0::/cron.service", pid=game, started_at=later)
+        gpu.run(server)
+        assert memory_when(1) == {"llm.service": 700 * MIB}
 
 
 def test_snapshot_lists_processes_as_text_and_nothing_shows_a_command_line(it):

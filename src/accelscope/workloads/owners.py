@@ -51,7 +51,7 @@ class Owners:
             else:
                 named[groups] = owner
                 if groups.job_folder:
-                    job = Owner(slurm_job=owner.slurm_job)
+                    job = owner if owner.pod else Owner(slurm_job=owner.slurm_job)
                     allocation = Allocation(job, "slurm", self._uuid, process.gpu_instance)
                     self._jobs[allocation] = self._cgroupfs / groups.job_folder
             processes.append(replace(process, name=name, owner=owner))

@@ -68,7 +68,7 @@ def divide(parts: Sequence[Part], usage: Usage, allocations: Sequence[Allocation
     for part in parts:
         running = [each for each in processes if each.gpu_instance == part.gpu_instance]
         allotted = [each for each in allocations if part.gpu_instance in (None, each.gpu_instance)]
-        lacks_use |= _divide_part(part, running, allotted, usage.is_complete, shares)
+        lacks_use |= _divide_part(part, running, allotted, usage, shares)
     return Division(shares, lacks_use)
 
 
@@ -76,10 +76,10 @@ def _divide_part(
     part: Part,
     processes: Sequence[ProcessSnapshot],
     allocations: Sequence[Allocation],
-    is_complete: bool,
+    usage: Usage,
     shares: dict[Owner, Share],
 ) -> bool:
-    holders = _holders(processes, allocations)
+    holders, is_complete = _holders(processes, allocations), usage.is_complete
     allotted = [owner for owner, origin in holders.items() if origin != "process"]
     # What cannot be seen or named is taken to be the one owner's that the device was given to.
     presumed = allotted[0] if len(allotted) == 1 else None
@@ -88,10 +88,11 @@ def _divide_part(
         groups[process.owner or presumed].append(process)
     has_strangers = None in groups or (not is_complete and presumed is None)
     users = holders.keys() | groups.keys() | ({None} if has_strangers else set())
-    ratios = dict.fromkeys(users, 1.0) if len(users) == 1 else _by_use(groups, part, is_complete)
+    ratios = dict.fromkeys(users, 1.0) if len(users) == 1 else _by_use(groups, part, usage)
     for owner, origin in holders.items():
         share = shares.setdefault(owner, Share(origin))
-        ratio = None if ratios is None else ratios.get(owner, 0.0)
+        # One that shows no work is not known to be idle while there is work with no owner.
+        ratio = None if ratios is None else ratios.get(owner) or (None if ratios.get(None) else 0.0)
         share.energy += part.energy * (ratio or 0.0)
         share.time += part.size / len(holders)
         if part.busy_percent == 0 or (part.busy_percent is not None and ratio is not None):
@@ -105,29 +106,31 @@ def _divide_part(
 
 
 def _by_use(
-    groups: Mapping[Owner | None, Sequence[ProcessSnapshot]], part: Part, is_complete: bool
+    groups: Mapping[Owner | None, Sequence[ProcessSnapshot]], part: Part, usage: Usage
 ) -> dict[Owner | None, float] | None:
-    """None where it is unknown who worked."""
+    """The work with no known owner is under None. None where nothing says who worked."""
     use = {owner: _total(each.utilization for each in group) for owner, group in groups.items()}
     known = {owner: percent for owner, percent in use.items() if percent is not None}
     total = sum(known.values())
     if len(known) < len(use) or not total:
         return None
-    if not is_complete:  # the rest of the busy time may be that of processes out of sight
+    unowned = sum(each.utilization or 0.0 for each in usage.processes if each.name == _MPS_SERVER)
+    if not usage.is_complete:  # the rest of the busy time may be that of processes out of sight
         if part.busy_percent is None:
             return None
-        total = max(total, part.busy_percent)
-    return {owner: percent / total for owner, percent in known.items()}
+        unowned = max(unowned, part.busy_percent - total)
+    known[None] = known.get(None, 0.0) + unowned
+    return {owner: percent / (total + unowned) for owner, percent in known.items()}
 
 
 def _holders(
     processes: Iterable[ProcessSnapshot], allocations: Iterable[Allocation]
 ) -> dict[Owner, Origin]:
-    """An allocation stands for itself until a process names the same owner more closely."""
+    """An allocation stands for itself until an earlier holder names its owner more closely."""
     running = [each.owner for each in processes if each.owner and each.owner != NO_ONE]
     holders: dict[Owner, Origin] = dict.fromkeys(running, "process")
     for each in allocations:
-        within = [owner for owner in running if _is_within(owner, each.owner)]
+        within = [owner for owner in holders if _is_within(owner, each.owner)]
         holders.update(dict.fromkeys(within or [each.owner], each.origin))
     return holders
 

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from accelscope.model import reasons
+from accelscope.model.device_metrics import MAX_MEMORY_BYTES
 from accelscope.model.workloads import ProcessSnapshot, Usage
 from accelscope.sources.nvml.child.driver import NOT_FOUND, Attempt, Driver, DriverError
 from accelscope.workloads.owners import Owners
@@ -22,7 +23,6 @@ _COMPUTE = "nvmlDeviceGetComputeRunningProcesses_v3"
 _MPS = "nvmlDeviceGetMPSComputeRunningProcesses_v3"
 _GRAPHICS = "nvmlDeviceGetGraphicsRunningProcesses_v3"  # 4.5 ms on an RTX 4090: MangoHud#2104
 _OWNERS_PATIENCE_SECONDS = 0.25
-_MAX_MEMORY_BYTES = 2**48
 
 Handles = Mapping[int | None, Sequence[Any]]
 """The GPU's under None, or each MIG instance's devices under its id."""
@@ -38,6 +38,7 @@ class Processes:
         kinds = (_COMPUTE, _MPS) if is_sliced else (_COMPUTE, _MPS, _GRAPHICS)
         self._lists = {name: Attempt(partial(self._list, name)) for name in kinds}
         self._listed: dict[str, list[ProcessSnapshot]] = {}
+        self._listed_at = 0.0  # of the oldest list that has a process
         self._samples = Attempt(self._read_samples)
         self._newest_sample_us = 0
         self._last_use: dict[int, float] = {}
@@ -116,7 +117,9 @@ class Processes:
         ]
 
     def _refresh(self, list_all: bool) -> None:
-        listed_at = time.clock_gettime(time.CLOCK_BOOTTIME)
+        has_old_list = not list_all and bool(self._listed.get(_GRAPHICS))
+        if not has_old_list:
+            self._listed_at = time.clock_gettime(time.CLOCK_BOOTTIME)
         for name, attempt in self._lists.items():
             if list_all or name != _GRAPHICS:
                 self._listed[name] = attempt() or []
@@ -125,7 +128,10 @@ class Processes:
             for each in listed:
                 unique.setdefault((each.pid, each.gpu_instance), each)
         processes = list(unique.values())[:MAX_PROCESSES]
-        found = self._find_owners(processes, listed_at)
+        found = self._find_owners(processes, self._listed_at)
+        if has_old_list and found and _ownerless(found) - _ownerless(self._known):
+            self._refresh(list_all=True)  # a process has ended or begun since that list
+            return
         error = self._lists[_COMPUTE].error
         self._is_current = found is not None and (error is None or error.lasting)
         usage = found or Usage(processes, gaps=[reasons.SLOW_PROCFS.text])
@@ -147,6 +153,10 @@ class Processes:
         return found[0] if found else None
 
 
+def _ownerless(usage: Usage) -> set[int]:
+    return {each.pid for each in usage.processes if each.owner is None}
+
+
 def _bytes(used: int | None) -> float | None:
     """Under WSL the driver does not know, and says so with a huge number."""
-    return None if used is None or used > _MAX_MEMORY_BYTES else float(used)
+    return None if used is None or used > MAX_MEMORY_BYTES else float(used)
