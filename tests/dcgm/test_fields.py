@@ -171,7 +171,7 @@ def test_energy_is_in_millijoules_since_the_driver_loaded(it):
     energy = f"{DEV}TOTAL_ENERGY_CONSUMPTION"
     assert 3600 < it.first.get(energy, gpu=0) / 400_000 < 3700  # the fake has been up for an hour
     it.full.reset_energy()
-    when(it, it.full, lambda scrape: scrape.get(energy) < 60 * 400_000)
+    when(it, it.full, lambda scrape: (scrape.get(energy) or math.inf) < 60 * 400_000)
 
 
 def test_nvlink_bandwidth_is_a_rate_in_thousands_of_kib(it):
@@ -255,8 +255,9 @@ def test_counters_keep_their_names_in_each_format_and_text_stays_text(it):
 
 def test_an_impossible_reading_is_absent(it):
     it.failing.set(thermal_ns=-1, gpm_fp64=math.nan, max_sm_mhz=-1, memory_reserved=-1)
+    it.failing.set(performance_state=pynvml.NVML_PSTATE_UNKNOWN)
     names = f"{DEV}THERMAL_VIOLATION", f"{PROF}PIPE_FP64_ACTIVE", f"{DEV}MAX_SM_CLOCK"
-    names += (f"{DEV}FB_RESERVED",)
+    names += f"{DEV}FB_RESERVED", f"{DEV}PSTATE"
     assert all(it.first.all(name, gpu=4) for name in names)
     when(it, it.failing, lambda scrape: scrape.all(TEMP) and not any(map(scrape.all, names)))
 

@@ -44,3 +44,19 @@ def test_a_link_that_drops_out_and_returns_makes_no_jump():
         counts = {f"{name}/{link}": value for link, value in links.items()}
         store.put_device(DeviceReading(Identity("gpu", 0, "GPU-a", "nvml"), counts=counts))
     assert Scrape.of_store(store).get("device_nvlink_errors_total") == 3 + 4
+
+
+@pytest.mark.parametrize(
+    ("readings", "shown"),
+    [
+        pytest.param([9000, 0, 9600], [9000, None, 9600], id="a passing zero"),
+        pytest.param([9000, 50, 350], [9000, None, 350], id="reset"),
+    ],
+)
+def test_the_drivers_own_total_is_not_shown_to_fall_until_that_is_confirmed(readings, shown):
+    store, found = Store(Histograms()), []
+    for joules in readings:
+        counts = {"energy_joules": joules}
+        store.put_device(DeviceReading(Identity("gpu", 0, "GPU-a", "nvml"), counts=counts))
+        found.append(store.gpu_views()[0].whole.values.get("energy_joules"))
+    assert found == shown

@@ -26,6 +26,10 @@ class Follower:
         self._trusted: _Level | None = None
         self._doubted: _Level | None = None
 
+    @property
+    def is_in_doubt(self) -> bool:
+        return self._doubted is not None
+
     def rise(self, value: float, now: float) -> float | None:
         """None for a reading that cannot be true."""
         if not 0 <= value < 2**63:
@@ -81,8 +85,9 @@ class Counts:
                 del readings[name]
 
     def levels(self) -> dict[str, float]:
-        """The totals as the source last gave them."""
-        return {name: value for name, value in self._newest.items() if name not in self._rejected}
+        """The totals as the source last gave them, without one whose fall may be a glitch."""
+        withheld = self._rejected.keys() | {k for k, f in self._followers.items() if f.is_in_doubt}
+        return {name: value for name, value in self._newest.items() if name not in withheld}
 
     def points(self) -> Iterator[Point]:
         for name, value in self.levels().items():

@@ -27,6 +27,7 @@ _HIGHEST = {  # by the unit that ends a name
     "celsius": 200,
     "mhz": 5e4,
     "second": 1e10,
+    "state": 15,  # 32 is NVML_PSTATE_UNKNOWN
 }
 
 
