@@ -49,7 +49,7 @@ def _main_process(_: Path) -> Iterator[None]:
     from accelscope.ingest.intake import Intake
     from accelscope.ingest.registry import Registry
     from accelscope.model.workloads import Allocation, Usage
-    from accelscope.sources.demo import SimulatedGpu
+    from accelscope.sources.demo.gpu import SimulatedGpu
     from accelscope.store.store import Store
 
     config, tick, loop = Config(), 0, asyncio.new_event_loop()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from accelscope.sources.demo import SimulatedGpu
+from accelscope.sources.demo.gpu import SimulatedGpu
 from tests.fake_nvml import H100
 from tests.support.commands import running
 

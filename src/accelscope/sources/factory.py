@@ -79,7 +79,7 @@ def make_source(
 
         return source.make_source(config, os.environ, _tpu_chips(config.path.sysfs))
     if name == "demo":
-        from accelscope.sources.demo import DemoSource
+        from accelscope.sources.demo.source import DemoSource
 
         return DemoSource(config.interval, selection, send, custody, extras)
     if name == "replay":

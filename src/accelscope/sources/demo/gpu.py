@@ -1,32 +1,23 @@
 """Eight simulated GPUs: five that train together, two that serve requests, and one left idle."""
 
-import logging
 import math
 import random
-import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from accelscope.model import reasons
 from accelscope.model.readings import (
     NO_EXTRAS,
     DeviceReading,
     Extras,
     Gauges,
     Identity,
-    Sink,
     Trace,
     WantedExtras,
     memory_signals,
 )
-from accelscope.model.selection import DeviceSelection
-from accelscope.sources import demo_workloads
-from accelscope.sources.base import ticks
-from accelscope.sources.custody import Custody
-from accelscope.sources.demo_health import Health
-from accelscope.sources.demo_traffic import Traffic
-
-log = logging.getLogger(__name__)
+from accelscope.sources.demo import workloads
+from accelscope.sources.demo.health import Health
+from accelscope.sources.demo.traffic import Traffic
 
 _STEP_US = 20_000
 _STEP_SECONDS = _STEP_US / 1e6
@@ -146,7 +137,7 @@ class SimulatedGpu:
             "buffer",
             Trace([now_us], [round(mean.busy_percent)], continues=continues),
             counts=self._health.counts(),
-            usage=demo_workloads.usage(
+            usage=workloads.usage(
                 self.identity.index, self.identity.uuid, self._used_mib * _MIB, mean.busy_percent
             ),
             extras=self._extras(mean, watts) if gauges_due and self._wanted else None,
@@ -197,42 +188,3 @@ class SimulatedGpu:
                 **memory_signals(self._used_mib * _MIB, _TOTAL_MIB * _MIB),
             }
         )
-
-
-class DemoSource:
-    name = "demo"
-
-    def __init__(
-        self,
-        interval_seconds: float,
-        selection: DeviceSelection,
-        send: Callable[[bytes], None],
-        custody: Custody,
-        extras: WantedExtras,
-    ) -> None:
-        self._extras = extras
-        self._custody = custody
-        self._send = send
-        self._interval_seconds = interval_seconds
-        self._selection = selection
-
-    async def run(self, sink: Sink) -> None:
-        log.warning("Demo: the GPUs are simulated, and no real GPU is read. Host metrics are real.")
-        start_us = time.monotonic_ns() // 1000
-        gpus = [SimulatedGpu(index, start_us, self._send, self._extras) for index in range(8)]
-        gpus = [g for g in gpus if self._selection.allows(g.identity.index, g.identity.uuid)]
-
-        def on_pause() -> None:
-            for gpu in gpus:
-                sink.device_down(gpu.identity, "paused", reasons.PAUSED.text)
-            sink.source_status(self.name, reasons.PAUSED.text)
-
-        await self._custody.except_in_pauses(lambda: self._simulate(gpus, sink), on_pause)
-
-    async def _simulate(self, gpus: list[SimulatedGpu], sink: Sink) -> None:
-        async for gauges_due in ticks(self._interval_seconds):
-            now_us = time.monotonic_ns() // 1000
-            for gpu in gpus:
-                sink.put_device(gpu.read(now_us, gauges_due))
-                sink.watch_xids(gpu.identity, None)
-            sink.source_status(self.name, None)
