@@ -202,11 +202,10 @@ def test_without_the_nodes_processes_the_kubelet_alone_names_the_holders(cluster
 
 
 def test_the_unit_names_running_pods_but_cannot_ask_the_kubelet(guest, tenants):
-    with guest.gpu_processes({uuid(0): tenants.processes}):
-        install(guest)
     try:
+        with guest.gpu_processes({uuid(0): tenants.processes}):
+            install(guest)
         Service(guest).add("processes")
-        print(guest.run("ls -ld /var/log/pods /var/log/containers /var/lib/kubelet/pod-resources"))
         scrape = guest.scrape_when(URL, lambda it: len(joules(it, uuid(0))) == 2)
         assert holders(scrape) == {
             (owner, uuid(0), "process") for owner in (tenants.TRAINER, tenants.SQUATTER)

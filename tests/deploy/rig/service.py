@@ -2,6 +2,7 @@
 
 import re
 
+from tests.deploy.rig.guest import PATIENCE_SECONDS
 from tests.deploy.rig.readings import sampled_gpus
 from tests.support.needs import ROOT
 
@@ -9,9 +10,11 @@ URL = "http://127.0.0.1:10090"
 CONFIG = "/etc/accelscope/config.yaml"
 DROP_INS = "/etc/systemd/system/accelscope.service.d"
 MAKE_DRIVER = "python3 /payload/fake_driver.py /opt/fake-nvml 0 1"
-FAKE_DRIVER = (
-    "[Service]\nEnvironment=LD_LIBRARY_PATH=/opt/fake-nvml\nReadWritePaths=/opt/fake-nvml\n"
-)
+FAKE_DRIVER = f"""[Service]
+Environment=LD_LIBRARY_PATH=/opt/fake-nvml
+ReadWritePaths=/opt/fake-nvml
+TimeoutStartSec={PATIENCE_SECONDS}
+"""
 
 
 class Service:
