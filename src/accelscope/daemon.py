@@ -20,8 +20,8 @@ from accelscope.store.store import Store
 if TYPE_CHECKING:
     from accelscope.export.dcgm.exporter import Exporter
     from accelscope.ingest.applications import Applications
+    from accelscope.sources.xla.watcher import Watcher
     from accelscope.web.endpoint import Endpoint
-    from accelscope.xla.watcher import Watcher
 
 log = logging.getLogger(__name__)
 

@@ -61,7 +61,7 @@ def test_a_bad_file_is_named_and_costs_no_other(tmp_path, data, words):
 def test_a_folder_that_hangs_gets_one_reader(monkeypatch):
     reads, may_end = [], threading.Event()
     monkeypatch.setattr(job_files, "DEADLINE_SECONDS", 0.01)
-    monkeypatch.setattr(job_files, "read_folder", lambda _: (reads.append(1), may_end.wait(30))[:0])
+    monkeypatch.setattr(job_files, "read_folder", lambda _: [reads.append(1), may_end.wait(30)][:0])
 
     async def ask():
         files = JobFiles("unused")

@@ -8,8 +8,8 @@ import pytest
 
 from accelscope.config.schema import Histograms, Xla
 from accelscope.export.client_families import to_client
+from accelscope.sources.xla import watcher
 from accelscope.store.store import Store
-from accelscope.xla import watcher
 from tests.support.needs import data_file
 from tests.support.scrape import Scrape
 from tests.xla.traces import NO_XLA, save, steps, tpu, tpu_op, trace

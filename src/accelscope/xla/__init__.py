@@ -1,1 +1,1 @@
-"""XLA profiles: their readers, the roofline, and the watcher of a log folder."""
+"""XLA profiles: their readers, the roofline, and a capture's summary and metrics."""

@@ -4,8 +4,6 @@ import asyncio
 import logging
 import os
 import signal
-import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +12,7 @@ import msgspec
 
 from accelscope.sources.custody import Custody
 from accelscope.sources.nvml.messages import LENGTH, Message, Orders
+from accelscope.sources.workers import search_path, start_module
 
 log = logging.getLogger(__name__)
 
@@ -37,22 +36,13 @@ class _Output(asyncio.Protocol):
 
 
 class Child:
-    """Uses Popen, because asyncio's subprocesses install a process-wide child watcher."""
+    """It ends at a byte on its standard input, or when that closes."""
 
     def __init__(self, orders: Orders, library_dirs: Sequence[str], custody: Custody) -> None:
-        environment = {
-            **os.environ,
-            # The child imports from where this process does, and never from the working directory.
-            "PYTHONPATH": _search_path(*sys.path),
-            "LD_LIBRARY_PATH": _search_path(os.environ.get("LD_LIBRARY_PATH"), *library_dirs),
-        }
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", _MODULE, msgspec.json.encode(orders).decode()],
-            stdin=subprocess.PIPE,  # the child ends at a byte from this, or when it closes
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=environment,
-            start_new_session=True,  # Ctrl-C is for the agent, which then ends the child in order
+        self._process = start_module(
+            _MODULE,
+            msgspec.json.encode(orders).decode(),
+            LD_LIBRARY_PATH=search_path(os.environ.get("LD_LIBRARY_PATH"), *library_dirs),
         )
         self._custody = custody
         custody.add(self._process)
@@ -107,7 +97,3 @@ class Child:
         deadline = time.monotonic() + seconds
         while self._process.poll() is None and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
-
-
-def _search_path(*entries: str | None) -> str:
-    return os.pathsep.join(filter(None, entries))

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from accelscope.model import reasons
 from accelscope.model.workloads import Allocation, Owner
-from accelscope.sources.host.runner import Outcome, Runner
 from accelscope.sources.schedulers.source import NoAllocationsError
+from accelscope.sources.workers import in_thread
 from accelscope.workloads import device_ids
 
 MAX_FILE_BYTES = 4096
@@ -21,19 +21,15 @@ class JobFiles:
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
-        self._reading: asyncio.Future[Outcome] | None = None
+        self._reading: asyncio.Future[list[Allocation]] | None = None
 
     async def list_allocations(self) -> list[Allocation]:
         if self._reading is None:
-            self._reading, runner = asyncio.Future(), Runner()
-            runner.submit(lambda: read_folder(self._folder), self._reading.set_result)
-            runner.start()
+            self._reading = in_thread(lambda: read_folder(self._folder))
         if not (await asyncio.wait([self._reading], timeout=DEADLINE_SECONDS))[0]:
             raise NoAllocationsError(reasons.SCHEDULER_SLOW.text)
-        found, self._reading = self._reading.result().value, None
-        if isinstance(found, Exception):
-            raise found
-        return list(found)
+        finished, self._reading = self._reading, None
+        return finished.result()
 
 
 def read_folder(folder: Path) -> list[Allocation]:

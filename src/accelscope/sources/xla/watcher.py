@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from accelscope.config.schema import Xla
 from accelscope.model.metrics import Family
 from accelscope.model.readings import Sink
-from accelscope.xla import metrics, process
+from accelscope.sources.workers import in_thread
+from accelscope.sources.xla import process
+from accelscope.xla import metrics
 from accelscope.xla.captures import Capture, find_captures
 from accelscope.xla.errors import ProfileError, Reason
 from accelscope.xla.families import families
@@ -71,7 +73,7 @@ class Watcher:
         )
 
     async def _list(self, sink: Sink) -> list[Capture] | None:
-        listing = process.in_thread(lambda: find_captures(self._root))
+        listing = in_thread(lambda: find_captures(self._root))
         try:
             if not (await asyncio.wait([listing], timeout=self._settings.timeout))[0]:
                 self._report(sink, f"{self._root}: listing it takes longer than xla.timeout")
