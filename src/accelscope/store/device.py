@@ -6,8 +6,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
-from accelscope.histogram.grid import TimeGrid
-from accelscope.histogram.ramp import RampMeter
 from accelscope.model import device_metrics as table
 from accelscope.model import reasons
 from accelscope.model.diagnosis import DeviceDiagnosis, Problem, SignalDiagnosis
@@ -18,14 +16,13 @@ from accelscope.model.readings import (
     DeviceReading,
     Extras,
     Identity,
-    PowerMethod,
     Status,
-    Trace,
 )
 from accelscope.model.snapshot import STATE_FIELDS, DeviceSnapshot, HardwareUtilizationState
 from accelscope.store.counts import Counts
 from accelscope.store.gauges import Gap, GaugeSet
 from accelscope.store.totals import Totals
+from accelscope.store.traces import Traces
 from accelscope.store.view import DeviceView, Readings
 from accelscope.store.xids import Xids
 from accelscope.workloads import metrics as workload_metrics
@@ -55,10 +52,7 @@ class Device:
         self._summed_joules: float | None = None  # from a source with no running total
         self._counts = Counts(self._labels, totals)
         self.xids = Xids(self._labels, totals)
-        self._power_method: PowerMethod | None = None
-        self._power_grid = TimeGrid()
-        self._ramp: RampMeter | None = None
-        self._utilization_grid = TimeGrid()
+        self._traces = Traces(self._labels, totals)
         totals.increase(table.REJECTED, self._labels, 0)
 
     @property
@@ -82,10 +76,9 @@ class Device:
         joules = self._counts.rises.get("energy_joules", reading.energy_joules)
         self._ledger.put(self.identity, reading, joules)
         if reading.power is not None:
-            self._add_power(self._within(reading.power, table.MAX_WATTS), reading.power_method)
+            self._traces.add_power(reading.power, reading.power_method)
         if reading.utilization_percent is not None:
-            held = self._utilization_grid.feed(self._within(reading.utilization_percent, 100))
-            self._totals.observe(table.UTILIZATION_SAMPLES, self._labels, held.samples / 100)
+            self._traces.add_utilization(reading.utilization_percent)
 
     def mark_down(self, status: Status, reason: str) -> None:
         self._set_status(status, reason)
@@ -167,8 +160,8 @@ class Device:
         yield Point(table.STATUS, (*labels, self._status, reason), 1)
         if self._heard_timestamp is not None:
             yield Point(table.LAST_READING, labels, self._heard_timestamp)
-        if self._power_method is not None:
-            yield Point(table.POWER_METHOD, (*labels, self._power_method), 1)
+        if (method := self._traces.power_method) is not None:
+            yield Point(table.POWER_METHOD, (*labels, method), 1)
         yield from self.xids.points()
         if is_up:
             yield from self._readings()
@@ -228,28 +221,6 @@ class Device:
                 rejected += gauges.put(each.gauges, now)
                 self._instances[str(each.gpu_instance), each.profile] = gauges
         return rejected
-
-    def _within(self, trace: Trace, high: float) -> Trace:
-        """The trace with each impossible value turned into unknown time."""
-        # Only a NaN in first place misleads min and max, and then the test fails too.
-        if not trace.values or (min(trace.values) >= 0 and max(trace.values) <= high):
-            return trace
-        impossible = sum(value < 0 or value > high for value in trace.values)
-        if not impossible:
-            return trace
-        self._totals.increase(table.REJECTED, self._labels, impossible)
-        return replace(trace, values=[v if 0 <= v <= high else math.nan for v in trace.values])
-
-    def _add_power(self, trace: Trace, method: PowerMethod | None) -> None:
-        if method != self._power_method:
-            self._power_method = method
-            # The slope of a 1 s average says little about the slope of the power.
-            self._ramp = None if method == "average" else RampMeter(polled=method != "buffer")
-        held = self._power_grid.feed(trace)
-        self._totals.observe(table.POWER_SAMPLES, self._labels, held.samples)
-        self._totals.increase(table.POWER_MISSED, self._labels, held.missed_seconds)
-        if self._ramp is not None and (rates := self._ramp.feed(trace)):
-            self._totals.observe(table.POWER_RAMP, self._labels, rates)
 
 
 def _diagnosed(
