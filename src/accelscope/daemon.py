@@ -13,7 +13,6 @@ from accelscope.config.schema import Config
 from accelscope.control import server as control
 from accelscope.model.metrics import Family
 from accelscope.model.readings import NO_EXTRAS, TICK_SECONDS
-from accelscope.model.selection import DeviceSelection
 from accelscope.sources.running import RunningSources
 from accelscope.store.store import Store
 
@@ -112,8 +111,7 @@ class Daemon:
         if self._applications is not None:
             self._applications.registry.reconfigure(config.statsd, config.histograms.application)
         gone = await self._sources.switch(config, extras, sources)
-        selection = DeviceSelection(config.devices.include, config.devices.exclude)
-        self.store.reconfigure(config.histograms, selection, gone)
+        self.store.reconfigure(config.histograms, config.devices.selection, gone)
 
     async def first_poll(self, within_seconds: float) -> None:
         """Wait until each source has reported, or until that long after the start."""

@@ -30,8 +30,7 @@ class _Page:
         self._console = Console(highlight=False)
 
     def line(self, text: str = "", style: str = "") -> None:
-        encoding = self._console.encoding
-        safe = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+        safe = printable(text, self._console.encoding)
         self._console.print(Text(safe, style=style), soft_wrap=True)
 
     def table(self, title: str, alignments: str, heading: Row, rows: Iterable[Row]) -> None:

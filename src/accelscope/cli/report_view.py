@@ -39,10 +39,7 @@ def show(summaries: list[GpuSummary]) -> None:
             console.print()
         gpu = summary.gpu
         title = "  ".join(filter(None, (f"GPU {gpu.index}", gpu.identity.model, gpu.uuid)))
-        title = (
-            printable(title).encode(console.encoding, "backslashreplace").decode(console.encoding)
-        )
-        console.print(Text(title, style="bold"), soft_wrap=True)
+        console.print(Text(printable(title, console.encoding), style="bold"), soft_wrap=True)
         for line in _figures(summary):
             console.print(line, soft_wrap=True)
         if summary.seconds:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from accelscope.config import values
 from accelscope.config.rules import Rule, rules
 from accelscope.config.values import Address, Duration, list_of, number, one_of, optional
+from accelscope.model.selection import DeviceSelection
 
 Switch = Annotated[bool, values.switch]
 Text = Annotated[str, values.text]
@@ -30,6 +31,10 @@ class Web(Struct, frozen=True):
 class Devices(Struct, frozen=True):
     include: DeviceList = ()
     exclude: DeviceList = ()
+
+    @property
+    def selection(self) -> DeviceSelection:
+        return DeviceSelection(self.include, self.exclude)
 
 
 class Nvml(Struct, frozen=True):

@@ -8,7 +8,6 @@ from typing import Any
 
 from accelscope.config.schema import Config, Tpu, Workloads
 from accelscope.model.readings import WantedExtras
-from accelscope.model.selection import DeviceSelection
 from accelscope.sources.base import Source
 from accelscope.sources.custody import Custody
 from accelscope.sources.schedulers.source import AllocationSource
@@ -69,7 +68,7 @@ def make_source(
 
     `previous` is the source of this name that a reload replaces, or None.
     """
-    selection = DeviceSelection(config.devices.include, config.devices.exclude)
+    selection = config.devices.selection
     if name == "demo" and config.demo_kind == "tpu":
         from accelscope.sources.tpu import demo
 

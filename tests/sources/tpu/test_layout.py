@@ -133,7 +133,7 @@ def test_the_order_is_config_file_environment_sysfs_and_contradictions_name_both
         ("TOPOLOGY: '4xx'", "line 1, TOPOLOGY: expected sizes"),
         ("ACCELERATOR_TYPE: v4-7", "v4 counts cores"),
         ("ZONE: a", "expected UTF-8 lines such as"),
-        ("#" * 2**21, "at most 1 MiB"),
+        ("#" * 2**21, "at most 1024 KiB"),
     ],
     ids=lambda text: text[:20],
 )

@@ -5,10 +5,7 @@ import time
 from collections.abc import Callable
 
 from accelscope.model import reasons
-from accelscope.model.readings import (
-    Sink,
-    WantedExtras,
-)
+from accelscope.model.readings import Sink, WantedExtras
 from accelscope.model.selection import DeviceSelection
 from accelscope.sources.base import ticks
 from accelscope.sources.custody import Custody

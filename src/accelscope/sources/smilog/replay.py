@@ -12,13 +12,7 @@ import numpy as np
 
 from accelscope.config.schema import Replay
 from accelscope.model.errors import LogError
-from accelscope.model.readings import (
-    TICK_SECONDS,
-    DeviceReading,
-    Identity,
-    Sink,
-    Trace,
-)
+from accelscope.model.readings import TICK_SECONDS, DeviceReading, Identity, Sink, Trace
 from accelscope.model.selection import DeviceSelection
 from accelscope.sources.smilog.cues import Cues, PlayClock
 from accelscope.sources.smilog.gpus import LoggedGpu

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from accelscope.model import reasons
 from accelscope.model.device_metrics import SIGNALS
 from accelscope.model.errors import LogError
 from accelscope.model.readings import Gauges, PowerMethod, memory_signals
@@ -39,7 +40,8 @@ class Stretch:
         values = {k: float(v[row]) for k, v in self.signals.items() if not np.isnan(v[row])}
         if "memory_used_bytes" in values and "memory_total_bytes" in values:
             values |= memory_signals(values["memory_used_bytes"], values["memory_total_bytes"])
-        return Gauges(values, {name: "not in the log" for name in SIGNALS if name not in values})
+        missing = {name: reasons.NOT_RECORDED.text for name in SIGNALS if name not in values}
+        return Gauges(values, missing)
 
 
 class Block(NamedTuple):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from accelscope.config.files import read_text
 from accelscope.config.schema import Tpu
 from accelscope.model.errors import ConfigError
 from accelscope.model.tpu_generations import GENERATIONS
@@ -100,15 +101,9 @@ def from_config(settings: Tpu) -> Iterator[Claim]:
 
 def from_file(path: Path) -> list[Claim]:
     """Lines of `KEY: 'value'`, or of `KEY=value`."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise ConfigError(f"{path}: a tpu-env file is at most {MAX_FILE_BYTES >> 20} MiB")
+    text = read_text(path, MAX_FILE_BYTES, "a tpu-env file")
     claims = []
-    for number, line in enumerate(data.decode("utf-8-sig", "replace").splitlines(), 1):
+    for number, line in enumerate(text.splitlines(), 1):
         if match := _LINE.fullmatch(line.strip()):
             key = match[1].upper().replace("-", "_").removeprefix("TPU_")
             if key in _KEYS:

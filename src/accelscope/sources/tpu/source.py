@@ -13,6 +13,8 @@ from statistics import fmean
 from accelscope.config.schema import Config
 from accelscope.config.values import Address
 from accelscope.model import agent_metrics, reasons
+from accelscope.model.device_metrics import MAX_MEMORY_BYTES
+from accelscope.model.metrics import PREFIX
 from accelscope.model.readings import (
     TICK_SECONDS,
     DeviceReading,
@@ -70,7 +72,7 @@ class TpuSource:
     ) -> None:
         self.name = name
         self._interval_seconds = config.interval
-        self._selection = DeviceSelection(config.devices.include, config.devices.exclude)
+        self._selection = config.devices.selection
         self._layout: Layout = work_out(config.tpu, environment, chips)
         self._runtime = runtime
         self._plugin = Plugin(config.tpu.device_plugin_address)
@@ -190,8 +192,9 @@ class TpuSource:
                 reasons.TPU_UNMATCHED, f"{len(values)} devices for {len(chips)} chips"
             )
         combine: Callable[[Iterable[float]], float] = sum if is_bytes else fmean
+        highest = MAX_MEMORY_BYTES if is_bytes else 100
         for chip, parts in zip(chips, by_chip(values, len(chips), self._devices_each), strict=True):
-            bad = [part for part in parts if not 0 <= part <= (2**48 if is_bytes else 100)]
+            bad = [part for part in parts if not 0 <= part <= highest]
             chip.values[signal] = bad[0] if bad else combine(parts)  # the store rejects it
             del chip.missing[signal]
 
@@ -210,7 +213,7 @@ class TpuSource:
         return DeviceReading(identity, gauges, utilization_percent=trace, is_idle=is_idle)
 
     async def _read_latency(self, name: str) -> None:
-        part = LATENCIES[name].metric.name.removeprefix("accelscope_")
+        part = LATENCIES[name].metric.name.removeprefix(PREFIX)
         self._problems.pop(part, None)
         try:
             self._latencies.put(name, await self._runtime.ask(name))

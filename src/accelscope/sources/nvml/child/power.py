@@ -11,7 +11,7 @@ from accelscope.sources.nvml.child.signals import Values
 
 POLL_SECONDS = 0.1
 
-_FIELD_POWER_INSTANT = 186
+FIELD_POWER_INSTANT = 186
 # nvmlDeviceGetPowerUsage is instantaneous up to GA100, and a 1 s average on later chips.
 _LAST_INSTANT_CAPABILITY = (8, 0)
 
@@ -20,7 +20,7 @@ class PowerSampler:
     def __init__(self, driver: Driver, handle: Any, capability: tuple[int, int] | None) -> None:
         self._ring = PowerRing(driver, handle)
         self._drain = Attempt(self._ring.drain)
-        self._instant = Attempt(lambda: driver.field(handle, _FIELD_POWER_INSTANT) / 1000)
+        self._instant = Attempt(lambda: driver.field(handle, FIELD_POWER_INSTANT) / 1000)
         self._usage = Attempt(lambda: driver.call("nvmlDeviceGetPowerUsage", handle) / 1000)
         self._usage_method: PowerMethod = "unspecified"
         if capability is not None:

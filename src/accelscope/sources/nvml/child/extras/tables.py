@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from accelscope.sources.nvml.child.driver import NOT_SUPPORTED, Driver, DriverError, checked
+from accelscope.sources.nvml.child.power import FIELD_POWER_INSTANT
 from accelscope.sources.nvml.child.signals import MEMORY_V2, Table, Values, Way
 from accelscope.sources.nvml.child.throttle import REASON_CALLS
 
-_FIELD_POWER_INSTANT = 186
 _VGPU_FEATURE = 1
 _BRANDS = (  # by nvmlBrandType_t, as DCGM spells them
     *("Unknown", "Quadro", "Tesla", "NVS", "Grid", "GeForce", "Titan"),
@@ -25,7 +25,7 @@ def _number(name: str, *calls: str, of: tuple[int, ...] = (), over: float = 1) -
 
 
 def _instant_power(driver: Driver, handle: Any) -> Values:
-    return {"power_instant_watts": driver.field(handle, _FIELD_POWER_INSTANT) / 1000}
+    return {"power_instant_watts": driver.field(handle, FIELD_POWER_INSTANT) / 1000}
 
 
 def _memory(driver: Driver, handle: Any) -> Values:
