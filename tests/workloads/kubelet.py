@@ -1,24 +1,22 @@
 """The kubelet's pod-resources service, on a Unix socket."""
 
 import tempfile
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
 from accelscope.proto import message_class
+from tests.support.grpc_service import GrpcService
 
 Response = message_class("v1.ListPodResourcesResponse")
 
 
-class FakeKubelet:
+class FakeKubelet(GrpcService):
     def __init__(self):
+        super().__init__("v1.PodResourcesLister", "List")
         self._folder = tempfile.TemporaryDirectory()  # pytest's own are too long for a socket
         self.socket = f"{self._folder.name}/kubelet.sock"
         self.pods = {}
         self.reply = None  # bytes or a status code, in place of the pods
-        self.answering = threading.Event()
-        self.answering.set()
 
     @property
     def env(self):
@@ -36,29 +34,14 @@ class FakeKubelet:
         claims = [{"claim_resources": resources}]
         self.pods[namespace, pod] = {"name": "main", "dynamic_resources": claims}
 
-    def start(self):
-        methods = {"List": grpc.unary_unary_rpc_method_handler(self._list)}
-        service = grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)
-        self._pool = ThreadPoolExecutor(8)
-        self._server = grpc.server(self._pool, [service])
-        self._server.add_insecure_port(f"unix:{self.socket}")
-        self._server.start()
-
-    def stop(self):
-        self.answering.set()
-        self._server.stop(0).wait()
-        self._pool.shutdown()
-
-    def __enter__(self):
-        self.start()
-        return self
-
     def __exit__(self, *exception):
         self.stop()
         self._folder.cleanup()
 
-    def _list(self, request, context):
-        self.answering.wait(60)
+    def _bind(self, server):
+        server.add_insecure_port(f"unix:{self.socket}")
+
+    def _answer(self, request, context):
         if isinstance(self.reply, grpc.StatusCode):
             context.abort(self.reply, "refused")
         pods = [

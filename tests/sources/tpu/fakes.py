@@ -1,12 +1,10 @@
 """A made-up PCI tree, and libtpu's service on loopback."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import grpc
 
 from accelscope.proto import message_class
 from accelscope.sources.tpu.source import SIGNALS
+from tests.support.grpc_service import GrpcService
 from tests.support.needs import data_file
 
 DUTY, USED, TOTAL, BANDWIDTH = SIGNALS.values()
@@ -79,41 +77,21 @@ def distribution(counts, mean=100.0, buckets=None, **attributes):
     )
 
 
-class FakeRuntime:
+class FakeRuntime(GrpcService):
     """`replies` maps a metric's name to the bytes of its answer. Others are not found."""
 
     def __init__(self, replies):
-        self.replies, self.port, self.answering = replies, 0, threading.Event()
-        self.answering.set()
+        super().__init__("tpu.monitoring.runtime.RuntimeMetricService", "GetRuntimeMetric")
+        self.replies, self.port = replies, 0
 
     @property
     def flag(self):
         return f"--tpu.runtime-address=127.0.0.1:{self.port}"
 
-    def start(self):
-        methods = {"GetRuntimeMetric": grpc.unary_unary_rpc_method_handler(self._answer)}
-        name = "tpu.monitoring.runtime.RuntimeMetricService"
-        self._pool = ThreadPoolExecutor(16)
-        self._server = grpc.server(
-            self._pool, [grpc.method_handlers_generic_handler(name, methods)]
-        )
-        self.port = self._server.add_insecure_port(f"127.0.0.1:{self.port}")
-        self._server.start()
-
-    def stop(self):
-        self.answering.set()
-        self._server.stop(0).wait()
-        self._pool.shutdown()
-
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *exception):
-        self.stop()
+    def _bind(self, server):
+        self.port = server.add_insecure_port(f"127.0.0.1:{self.port}")
 
     def _answer(self, request, context):
-        self.answering.wait(60)
         reply = self.replies.get(Request.FromString(request).metric_name)
         return (
             context.abort(grpc.StatusCode.NOT_FOUND, "no such metric") if reply is None else reply
