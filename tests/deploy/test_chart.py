@@ -191,7 +191,7 @@ def test_the_agent_watches_the_xla_volume_and_cannot_write_to_it():
 def test_the_xla_parsers_memory_is_added_to_the_limit_and_not_to_the_request(given, limits):
     (container,) = pod({"xla": XLA, "resources": {"limits": given}})["spec"]["containers"]
     assert container["resources"].get("limits") == limits
-    assert container["resources"]["requests"]["memory"] == "160Mi"
+    assert container["resources"]["requests"]["memory"] == "176Mi"
 
 
 def test_the_gke_sidecar_knows_its_slice_and_reads_its_chips(tmp_path):

@@ -64,7 +64,7 @@ hostNetwork: false
 
 # Measured in docs/kubernetes.md. No CPU limit: a throttled agent misses the driver's power samples.
 resources:
-  requests: {cpu: 50m, memory: 160Mi}
+  requests: {cpu: 50m, memory: 176Mi}
   limits: {memory: 512Mi}
 
 nodeSelector: {}
