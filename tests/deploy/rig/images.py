@@ -33,6 +33,9 @@ def _build_around(binary, folder, dockerfile):
 
 def build(scratch, payload):
     """Writes docker.tar and kubernetes.tar, and the image's Python environment as accelscope/."""
+    # What an interrupted build left would keep its layers from being pruned.
+    if leftovers := _podman("ps", "--all", "--external", "--quiet").split():
+        _podman("rm", "--force", *leftovers)
     if not _podman("images", "--quiet", f"--filter=reference={_BASE}"):
         _podman("import", f"--change=ENV PATH={_PATH}", GUEST_FILES / "python.tar", _BASE)
     trust = (
