@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from tests.workloads.node import Node
 HOUR = 3600
 POD_TICKS = 90  # a pod's life, and that of an application's series
 SCRAPE_TICKS = 15
+
+_FIRST_PID = 1000
 
 
 def soak(hours: int) -> dict[str, list[float]]:
@@ -98,21 +101,25 @@ def _driver_process(folder: Path) -> Iterator[None]:
     from accelscope.sources.nvml.messages import Orders
 
     card, node = FakeDriver(folder).add(H100), Node(folder)
+    kubelet = ProcessPoolExecutor(1)  # so that making the pods' files is not measured
     pynvml.nvmlInit()
     procfs, sysfs, logs = node.roots
     orders = Orders(0.001, 0.005, DeviceSelection((), ()), procfs, sysfs, False, logs)
     identity = Identity("gpu", 0, card.uuid, "nvml", driver_version="590.48.01")
     gpu = Gpu(Driver(), pynvml.nvmlDeviceGetHandleByIndex(0), identity, orders, print)
     for number in range(sys.maxsize):
-        pid = node.pod("soak", f"pod-{number}")
-        card.run(Process(pid, 50))
+        card.run(Process(kubelet.submit(_next_pod, node, number).result(), 50))
         for _ in range(POD_TICKS):
             msgspec.msgpack.encode(polled := gpu.poll(True))
             yield
         if [each.owner.pod for each in polled.reading.usage.processes] != [f"pod-{number}"]:
             sys.exit("the soak's newest pod is not found")
-        node.end(pid)
-        node.forget_pods()
+
+
+def _next_pod(node: Node, number: int) -> int:
+    node.end(_FIRST_PID + number - 1)
+    node.forget_pods()
+    return node.pod("soak", f"pod-{number}", pid=_FIRST_PID + number)
 
 
 _PARTS = {"main": _main_process, "child": _driver_process}

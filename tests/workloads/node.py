@@ -4,7 +4,6 @@ import hashlib
 import os
 import shutil
 import uuid
-from itertools import count
 
 from accelscope.workloads.owners import Roots
 
@@ -27,7 +26,7 @@ def pod_uid(*names):
 class Node:
     def __init__(self, folder, sysfs=None, pid_namespace=HOST_PIDS):
         self.proc, self.logs, self.sysfs = folder / "proc", folder / "log", sysfs or folder / "sys"
-        self._pids = count(4000)
+        self._last_pid = 4000
         for each in self.proc / "self/ns", self.logs / "pods", self.logs / "containers":
             each.mkdir(parents=True)
         (self.proc / "self/ns/pid").symlink_to(pid_namespace)
@@ -48,7 +47,8 @@ class Node:
         self, cgroup, name="python", pid=None, parent=1, started_at=1, title="", has_gpu=True
     ):
         """Returns its PID. `started_at` is in seconds since boot."""
-        pid = pid or next(self._pids)
+        if pid is None:
+            pid = self._last_pid = self._last_pid + 1
         self.end(pid)
         (folder := self.proc / str(pid) / "fd").mkdir(parents=True)
         (folder / "3").symlink_to("/dev/nvidiactl" if has_gpu else "/dev/null")

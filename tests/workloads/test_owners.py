@@ -163,3 +163,11 @@ def test_a_job_holds_the_gpu_between_its_steps_until_its_cgroup_goes(node, owner
     assert [each.owner for each in find(owners).allocations] == [Owner(slurm_job="7")]
     node.job_folder(7).rmdir()
     assert find(owners).allocations == []
+
+
+def test_no_pid_or_name_is_interned_for_python_to_keep(node, owners, monkeypatch):
+    pids, interned = (node.pod("serving", "chat-0", link=False), node.job(7)), []
+    monkeypatch.setattr("sys.intern", lambda text: interned.append(text) or text)
+    usage = find(owners, *pids)
+    monkeypatch.undo()
+    assert (usage.processes[0].owner, interned) == (CHAT, [])

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from accelscope.model import reasons
@@ -24,12 +23,12 @@ class Roots(NamedTuple):
 class Owners:
     def __init__(self, uuid: str, roots: Roots) -> None:
         self._uuid = uuid
-        self._procfs = Procfs(Path(roots.procfs))
-        self._cgroupfs = Path(roots.sysfs, "fs/cgroup")
-        self._logs = Path(roots.logs)
+        self._procfs = Procfs(roots.procfs)
+        self._cgroupfs = f"{roots.sysfs}/fs/cgroup"
+        self._logs = roots.logs
         self._is_on_host = self._procfs.is_in_host_namespace()
         self._named: dict[cgroups.Cgroups, Owner] = {}
-        self._jobs: dict[Allocation, Path] = {}
+        self._jobs: dict[Allocation, str] = {}
 
     def find(self, listed: Sequence[ProcessSnapshot], listed_at: float) -> Usage:
         """`listed_at` is on CLOCK_BOOTTIME. Nothing is remembered by PID, since PIDs are reused."""
@@ -53,7 +52,7 @@ class Owners:
                 if groups.job_folder:
                     job = owner if owner.pod else Owner(slurm_job=owner.slurm_job)
                     allocation = Allocation(job, "slurm", self._uuid, process.gpu_instance)
-                    self._jobs[allocation] = self._cgroupfs / groups.job_folder
+                    self._jobs[allocation] = f"{self._cgroupfs}/{groups.job_folder}"
             processes.append(replace(process, name=name, owner=owner))
         self._named = named
         return Usage(processes, self._running_jobs(processes), self._is_on_host, gaps=sorted(gaps))
@@ -88,7 +87,6 @@ class Owners:
         self._jobs = {
             job: folder
             for job, folder in self._jobs.items()
-            # Path.is_dir raises where the parent cannot be searched.
-            if job.owner.slurm_job in present or os.path.isdir(folder)  # noqa: PTH112
+            if job.owner.slurm_job in present or os.path.isdir(folder)
         }
         return list(self._jobs)

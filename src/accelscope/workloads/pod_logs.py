@@ -1,7 +1,7 @@
 """Pod and container names, from the names of the kubelet's log folders. No log is opened."""
 
+import os
 from functools import cached_property
-from pathlib import Path
 
 from accelscope.model.workloads import Owner
 
@@ -11,7 +11,7 @@ _SHORTEST_ID = 6  # the kubelet cuts a link's name at 255 characters, and itself
 class PodLogs:
     """One look at `pods` and `containers` in /var/log. Each is listed only if it is needed."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: str) -> None:
         self._root = root
 
     def owner(self, pod_uid: str, container_id: str) -> Owner | None:
@@ -26,21 +26,21 @@ class PodLogs:
             for name in self._folders:  # NAMESPACE_POD_UID/CONTAINER
                 match name.split("_"):
                     case namespace, pod, uid if uid == pod_uid:
-                        containers = _names(self._root / "pods" / name)
+                        containers = _names(f"{self._root}/pods/{name}")
                         return Owner(namespace, pod, containers[0] if len(containers) == 1 else "")
         return None
 
     @cached_property
     def _links(self) -> list[str]:
-        return _names(self._root / "containers")
+        return _names(f"{self._root}/containers")
 
     @cached_property
     def _folders(self) -> list[str]:
-        return _names(self._root / "pods")
+        return _names(f"{self._root}/pods")
 
 
-def _names(folder: Path) -> list[str]:
+def _names(folder: str) -> list[str]:
     try:
-        return [each.name for each in folder.iterdir() if each.name.isascii()]
+        return [name for name in os.listdir(folder) if name.isascii()]
     except OSError:
         return []

@@ -3,7 +3,6 @@
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
@@ -21,13 +20,13 @@ class Stat(NamedTuple):
 
 
 class Procfs:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: str) -> None:
         self._root = root
 
     def is_in_host_namespace(self) -> bool:
         """Whether this process is. A kernel with no PID namespaces has no link to read."""
         try:
-            return str((self._root / "self/ns/pid").readlink()) == _HOST_PID_NAMESPACE
+            return os.readlink(f"{self._root}/self/ns/pid") == _HOST_PID_NAMESPACE
         except OSError:
             return True
 
@@ -40,9 +39,9 @@ class Procfs:
         return self._text(pid, "cgroup")
 
     def has_a_gpu_open(self, pid: int) -> bool:
-        for link in (self._root / str(pid) / "fd").iterdir():
+        for name in os.listdir(folder := f"{self._root}/{pid}/fd"):
             with suppress(FileNotFoundError):  # closed since the listing
-                if str(link.readlink()).startswith(_GPU_NODES):
+                if os.readlink(f"{folder}/{name}").startswith(_GPU_NODES):
                     return True
         return False
 
@@ -57,4 +56,5 @@ class Procfs:
         return None
 
     def _text(self, pid: int, name: str) -> str:
-        return (self._root / str(pid) / name).read_bytes().decode(errors="replace")
+        with open(f"{self._root}/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
