@@ -1,4 +1,6 @@
+import bz2
 import gzip
+import lzma
 import re
 from pathlib import Path
 
@@ -26,7 +28,6 @@ WITH_THE_COMMAND = {
     "noheader": ("".join(ROWS), "no header line"),
     "empty": ("", "no header line"),
     "UTF-16": (CLEAN.encode("utf-16"), "save the log as CSV in UTF-8"),
-    "compressed": (gzip.compress(CLEAN.encode(), mtime=0), "save the log as CSV"),
     "header only": (HEADER, "no readings"),
     "no timestamp": (fleet_log(list(FIELDS)[1:]), "line 1: the header has no timestamp"),
     "unreadable times": (fleet_log(timestamp="noon"), "'noon' is not a timestamp"),
@@ -45,6 +46,20 @@ def test_a_log_that_lacks_something_gets_the_cause_and_the_command(read, case):
     content, cause = WITH_THE_COMMAND[case]
     with pytest.raises(LogError, match=f"power.csv.*{cause}.*{re.escape(COMMAND)}$"):
         read(content)
+
+
+COMPRESSED = {
+    "zcat": gzip.compress(CLEAN.encode(), mtime=0),
+    "bzcat": bz2.compress(CLEAN.encode()),
+    "xzcat": lzma.compress(CLEAN.encode()),
+    "zstdcat": bytes.fromhex("28b52ffd2000010000"),  # an empty frame
+}
+
+
+@pytest.mark.parametrize("program", COMPRESSED)
+def test_a_compressed_log_gets_the_program_that_unpacks_it(read, program):
+    with pytest.raises(LogError, match=f"power.csv: the log is compressed.*: {program} LOG"):
+        read(COMPRESSED[program])
 
 
 def test_the_advised_command_makes_a_log_that_is_read(read):

@@ -16,6 +16,13 @@ MAX_LINE = 64 * 1024  # characters; a header with every field has 7,000
 MAX_LINES_BEFORE_DATA = 200
 
 _MAX_CACHED = 4096
+# How each program's files start, once the bytes that are not UTF-8 have been replaced.
+_COMPRESSED = {
+    "zcat": "\x1f\ufffd\x08",
+    "bzcat": "BZh[1-9]1AY&SY",
+    "xzcat": "\ufffd7zXZ\0",
+    "zstdcat": "\\(\ufffd/\ufffd",
+}
 
 
 @dataclass(slots=True)
@@ -100,9 +107,19 @@ class RowReader:
         except OSError as error:
             raise LogError(f"{self._name}: {error.strerror}") from None
         self._number += 1
+        if self._number == 1:
+            self._refuse_compressed(line)
         if len(line) > MAX_LINE:
             raise self._error(f"longer than {MAX_LINE} characters, so not a log. {ADVICE}")
         return line
+
+    def _refuse_compressed(self, first_line: str) -> None:
+        for program, start in _COMPRESSED.items():
+            if re.match(start, first_line):
+                raise LogError(
+                    f"{self._name}: the log is compressed. Unpack it, or use: "
+                    f"{program} LOG | accelscope report -"
+                )
 
     def _read(self, line: str) -> Row | None:
         if line == self._header_line:
