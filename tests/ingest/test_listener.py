@@ -115,6 +115,13 @@ def test_an_address_that_is_taken_is_one_line_and_is_left_alone(agent, socket_pa
     assert wait_for(lambda: agent.scrape().get("still_total")) == 1
 
 
+def test_a_socket_in_a_missing_folder_names_the_folder(tmp_path):
+    flags = "--web.listen-address=127.0.0.1:0", "--statsd.listen-unixgram=absent/statsd.sock"
+    result = accelscope("run", "--demo", *flags, cwd=tmp_path)
+    assert result.returncode == 1
+    assert result.stderr.endswith("(statsd.listen_unixgram): the folder absent does not exist\n")
+
+
 def test_a_one_off_snapshot_does_not_take_the_daemon_s_addresses(agent):
     assert package.snapshot({"demo": True, "statsd.listen_unixgram": agent.path}).devices
     environment = {"ACCELSCOPE_STATSD_LISTEN_UDP": f"127.0.0.1:{agent.port}"}

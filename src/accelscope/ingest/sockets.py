@@ -49,6 +49,8 @@ def unixgram(path: Path) -> Iterator[socket.socket]:
         with _explained(path, "statsd.listen_unixgram"):
             if _is_abandoned(path):
                 path.unlink()
+            if not path.parent.exists():
+                raise FileNotFoundError(f"the folder {path.parent} does not exist")
             bound.bind(str(path))
             path.chmod(0o666)  # as open as a port on loopback; its folder can restrict it
         log.info("Taking StatsD on unix://%s", path)
