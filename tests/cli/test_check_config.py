@@ -12,6 +12,17 @@ def test_the_shipped_file_is_valid():
     assert (result.returncode, result.stdout, result.stderr) == (0, "config.yaml is valid\n", "")
 
 
+def test_a_web_config_is_checked_by_the_flag_that_run_takes(tmp_path):
+    arguments = "check-config", "--web.config.file", "web.yml"
+    (tmp_path / "web.yml").write_text("http_server_config:\n  http2: false\n")
+    result = accelscope(*arguments, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, "web.yml is valid\n")
+    (tmp_path / "web.yml").write_text("basic_auth_users:\n  prometheus: not-a-hash\n")
+    result = accelscope(*arguments, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "web.yml, line 2" in result.stderr
+
+
 def test_print_shows_the_environment_over_the_file_over_the_defaults(tmp_path):
     (tmp_path / "c.yaml").write_text("interval: 2s\nlog:\n  level: debug\n")
     env = {"ACCELSCOPE_CONFIG_FILE": str(tmp_path / "c.yaml"), "ACCELSCOPE_INTERVAL": "500ms"}

@@ -2,7 +2,7 @@
 
 import click
 
-from accelscope.cli.options import file_option, load_config
+from accelscope.cli.options import WEB_CONFIG_FLAG, config_options, load_config
 from accelscope.cli.terminal import printable
 from accelscope.config.schema import Tpu
 from accelscope.model.selection import DeviceSelection
@@ -10,12 +10,14 @@ from accelscope.model.selection import DeviceSelection
 
 @click.command("check-config")
 @click.argument("file", required=False)
-@file_option
+@config_options([WEB_CONFIG_FLAG])
 @click.option("--print", "show", is_flag=True, help="Print every setting as it would apply.")
-def check_config(file: str | None, config_file: str | None, show: bool) -> None:
+def check_config(
+    file: str | None, config_file: str | None, web_config_file: str | None, show: bool
+) -> None:
     """Check a config file, together with the ACCELSCOPE_* variables."""
     path = file or config_file
-    config = load_config({"config_file": path})
+    config = load_config({"config_file": path, "web_config_file": web_config_file})
     if config.replay.file:
         from accelscope.sources.smilog.replay import ReplaySource
 
@@ -38,4 +40,6 @@ def check_config(file: str | None, config_file: str | None, show: bool) -> None:
 
         click.echo(dump(config), nl=False)
     else:
-        click.echo(f"{printable(path) if path else 'No file given; the environment'} is valid")
+        files = [printable(each) for each in (path, web_config_file) if each]
+        for checked in files or ["No file given; the environment"]:
+            click.echo(f"{checked} is valid")

@@ -56,6 +56,9 @@ CONTROL_FLAG = Flag(
     "DIR",
     "Where the sockets for pause and resume are. [default: /tmp/accelscope-{uid}]",
 )
+WEB_CONFIG_FLAG = Flag(
+    "--web.config.file", "web.config_file", "FILE", "TLS and passwords, as in node_exporter."
+)
 RUN_FLAGS = (
     Flag(
         "--web.listen-address",
@@ -63,7 +66,7 @@ RUN_FLAGS = (
         "HOST:PORT",
         "Where to serve; :10090 is every interface. [default: 127.0.0.1:10090]",
     ),
-    Flag("--web.config.file", "web.config_file", "FILE", "TLS and passwords, as in node_exporter."),
+    WEB_CONFIG_FLAG,
     Flag(
         "--statsd.listen-udp",
         "statsd.listen_udp",
