@@ -4,6 +4,7 @@ A number such as dcgm-exporter#307 names the report of a peer's user that the te
 """
 
 import json
+import os
 import time
 from types import SimpleNamespace
 
@@ -238,3 +239,22 @@ def test_snapshot_lists_processes_as_text_and_nothing_shows_a_command_line(it):
     served = "".join(served)
     assert "SECRET" not in table + text + served
     assert "Xorg" not in served
+
+
+def test_while_proc_blocks_owners_stay_and_a_newcomer_is_not_taken_for_the_allocation(
+    fake_nvml, tmp_path
+):
+    gpu, node = fake_nvml.add(H100), Node(tmp_path, fake_nvml.kernel.sysfs)
+    first, newcomer = Process(node.job(1), 25), Process(node.start("0::/new.service"), 75)
+    (blocking := node.proc / f"{newcomer.pid}/cgroup").unlink()
+    os.mkfifo(blocking)
+    gpu.run(first)
+    with running(env=fake_nvml.env | node.env) as agent:
+        agent.scrape_when(lambda scrape: scrape.get(ENERGY, slurm_job=1))
+        gpu.run(first, newcomer)
+        before = agent.scrape_when(
+            lambda s: s.all("device_signal_missing_info", reason="no_answer")
+        )
+        after = agent.scrape_when(lambda scrape: scrape.get(REST) > before.get(REST) + 100)
+    rises = [after.get(name) - before.get(name) for name in (ENERGY, REST)]
+    assert rises[0] / sum(rises) == pytest.approx(0.25)

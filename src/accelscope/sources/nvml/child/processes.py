@@ -13,7 +13,7 @@ from typing import Any
 
 from accelscope.model import reasons
 from accelscope.model.device_metrics import MAX_MEMORY_BYTES
-from accelscope.model.workloads import ProcessSnapshot, Usage
+from accelscope.model.workloads import NO_ONE, ProcessSnapshot, Usage
 from accelscope.sources.nvml.child.driver import NOT_FOUND, Attempt, Driver, DriverError
 from accelscope.workloads.owners import Owners
 
@@ -47,6 +47,7 @@ class Processes:
         self._known = Usage()
         self._is_current = False
         self._lookup: threading.Thread | None = None
+        self._found = Usage()  # by the last lookup that ended, however late
 
     def prime(self) -> None:
         """Skip the samples that the driver has kept from before."""
@@ -134,7 +135,7 @@ class Processes:
             return
         error = self._lists[_COMPUTE].error
         self._is_current = found is not None and (error is None or error.lasting)
-        usage = found or Usage(processes, gaps=[reasons.SLOW_PROCFS.text])
+        usage = found or self._as_last_found(processes)
         if error is not None:
             gap = f"{reasons.NO_PROCESS_LIST.text}: {error}"
             usage = replace(usage, is_complete=False, gaps=[gap, *usage.gaps])
@@ -144,13 +145,24 @@ class Processes:
         """On a thread of its own: a file that blocks must not make the GPU look hung."""
         if self._lookup is not None and self._lookup.is_alive():
             return None
-        found: list[Usage] = []
-        self._lookup = threading.Thread(
-            target=lambda: found.append(self._owners.find(processes, listed_at)), daemon=True
-        )
+        before = self._found
+
+        def look_up() -> None:
+            self._found = self._owners.find(processes, listed_at)
+
+        self._lookup = threading.Thread(target=look_up, daemon=True)
         self._lookup.start()
         self._lookup.join(_OWNERS_PATIENCE_SECONDS)
-        return found[0] if found else None
+        return None if self._found is before else self._found
+
+    def _as_last_found(self, processes: list[ProcessSnapshot]) -> Usage:
+        """A newcomer is no one's, rather than unknown, which would be presumed the allocation's."""
+        found = self._found
+        earlier = {each.pid: each for each in found.processes}
+        newcomer = ProcessSnapshot(0, owner=NO_ONE)
+        pairs = ((each, earlier.get(each.pid, newcomer)) for each in processes)
+        named = [replace(each, name=old.name, owner=old.owner) for each, old in pairs]
+        return replace(found, processes=named, gaps=[reasons.SLOW_PROCFS.text])
 
 
 def _ownerless(usage: Usage) -> set[int]:
