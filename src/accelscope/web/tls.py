@@ -1,5 +1,6 @@
 """The TLS context for the settings, and the names in a client's certificate."""
 
+import ctypes
 import ipaddress
 import os
 import ssl
@@ -8,7 +9,16 @@ from typing import Any
 
 from accelscope.web.access_file import Tls
 
+_MFD_CLOEXEC = 1
 _VERSIONS = {"TLS12": ssl.TLSVersion.TLSv1_2, "TLS13": ssl.TLSVersion.TLSv1_3}
+
+
+def _memory_file() -> int:
+    """Through libc, since conda's Python is built without `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"pem", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def make_context(settings: Tls) -> ssl.SSLContext:
@@ -18,7 +28,7 @@ def make_context(settings: Tls) -> ssl.SSLContext:
     context.maximum_version = _VERSIONS[settings.max_version]
     context.options |= ssl.OP_NO_RENEGOTIATION
     # The ssl module loads a key only from a path, and an inline one must not reach a disk.
-    with os.fdopen(os.memfd_create("pem"), "wb", buffering=0) as file:
+    with os.fdopen(_memory_file(), "wb", buffering=0) as file:
         file.write(settings.cert + b"\n" + settings.key)
         try:
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password=_refuse_password)
