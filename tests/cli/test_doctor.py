@@ -2,6 +2,7 @@ import json
 import math
 
 import pynvml
+import pytest
 
 from accelscope.model import reasons
 from tests.fake_nvml import EVERY_CALL, GEFORCE, H100
@@ -57,3 +58,11 @@ def test_each_reason_is_told_from_the_others_and_has_a_remedy():
     for reason in set(reasons.REASONS) - {reasons.OTHER}:
         assert reasons.classify(f"{reason.text}: details") is reason
         assert reason.remedy
+
+
+@pytest.mark.parametrize("command", ["doctor", "snapshot"])
+def test_a_device_that_matches_no_gpu_is_named_though_the_log_is_quiet(fake_nvml, command):
+    fake_nvml.add(H100)
+    result = accelscope(command, "--json", "--devices.include=9", env=fake_nvml.env)
+    assert json.loads(result.stdout)["devices"] == []
+    assert "devices: 9 is not among this machine's GPUs" in result.stderr

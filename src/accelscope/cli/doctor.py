@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from accelscope.cli.doctor_view import lines
-from accelscope.cli.logs import set_up_logging
+from accelscope.cli.logs import always_warn_of_unused_entries, set_up_logging
 from accelscope.cli.options import (
     SOURCE_FLAGS,
     config_options,
@@ -38,6 +38,7 @@ def doctor(as_json: bool, timeout: str, **given: Any) -> None:
     config = load_config(given, {"log.level": "error"})  # the output itself gives the reasons
     use_paths(config.path)
     set_up_logging(config.log)
+    always_warn_of_unused_entries()
     found = _examine(without_listeners(config), seconds)
     versions = {
         "accelscope": VERSION,

@@ -5,6 +5,7 @@ import logging
 from datetime import UTC, datetime
 
 from accelscope.config.schema import Log
+from accelscope.model.selection import UNUSED_ENTRY_LOG
 
 _LEVELS = {
     "debug": logging.DEBUG,
@@ -33,3 +34,8 @@ def set_up_logging(settings: Log) -> None:
     handler.setFormatter(_Formatter(settings.format == "json"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("accelscope").setLevel(_LEVELS[settings.level])
+
+
+def always_warn_of_unused_entries() -> None:
+    """For a command that is quiet by default: its output has no row for a mistyped device."""
+    logging.getLogger(UNUSED_ENTRY_LOG).setLevel(logging.WARNING)

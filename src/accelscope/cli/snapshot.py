@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from accelscope.cli.logs import set_up_logging
+from accelscope.cli.logs import always_warn_of_unused_entries, set_up_logging
 from accelscope.cli.options import SOURCE_FLAGS, config_options, load_config, use_paths
 from accelscope.config.load import without_listeners
 from accelscope.model.snapshot import Snapshot
@@ -25,6 +25,7 @@ def snapshot(as_json: bool, watch: bool, **given: Any) -> None:
     config = load_config(given, {"log.level": "error", "workloads.processes": True})
     use_paths(config.path)
     set_up_logging(config.log)
+    always_warn_of_unused_entries()
     with Agent(without_listeners(config)) as agent:
 
         def snapshots() -> Iterator[Snapshot]:

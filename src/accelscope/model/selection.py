@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+UNUSED_ENTRY_LOG = "accelscope.devices"
+"""The logger that warns of an entry which means no device."""
+
 
 def _bare(entry: int | str) -> int | str:
     return entry.lower().removeprefix("gpu-") if isinstance(entry, str) else entry

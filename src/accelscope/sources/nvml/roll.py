@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from accelscope.model import reasons
 from accelscope.model.readings import Status
-from accelscope.model.selection import DeviceSelection, names
+from accelscope.model.selection import UNUSED_ENTRY_LOG, DeviceSelection, names
 
 log = logging.getLogger(__name__)
+unused_entry_log = logging.getLogger(UNUSED_ENTRY_LOG)
 
 
 class Answer(NamedTuple):
@@ -59,4 +60,4 @@ class Roll:
             if not any(names(entry, index, uuid) for index, uuid in uuids.items()):
                 certain = isinstance(entry, int) or all(uuids.values())
                 among = "this machine's GPUs" if certain else "the GPUs that were opened"
-                log.warning("devices: %s is not among %s", entry, among)
+                unused_entry_log.warning("devices: %s is not among %s", entry, among)
