@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 from contextlib import suppress
+from importlib.metadata import version
 
 import pytest
 from hypothesis import given
@@ -227,6 +228,8 @@ REFUSALS = [
 
 @pytest.mark.parametrize(("data", "reason", "words"), REFUSALS, ids=[each[2] for each in REFUSALS])
 def test_a_refusal_names_the_file_and_what_is_wrong(load, data, reason, words):
+    if data == nested(150) and version("protobuf").startswith("5."):
+        reason, words = "cut_off", "cut off"  # it does not say why it fails, as docs/xla.md notes
     with pytest.raises(ProfileError, match=rf"^\S+/file: [^\n]*{words}[^\n]*$") as refused:
         load(data, "file")
     assert refused.value.reason == reason

@@ -1,6 +1,7 @@
 """`accelscope profile`."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +13,18 @@ from accelscope.config import schema, values
 
 def _percent(text: str) -> float:
     return values.number(float, 0, 10_000)(text.removesuffix("%"))
+
+
+def _explained(parse: Callable[[str], float]) -> Callable[[str], float]:
+    """Older clicks drop a ValueError's text."""
+
+    def number(text: str) -> float:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return number
 
 
 @click.command()
@@ -35,7 +48,7 @@ def _percent(text: str) -> float:
 @click.option(
     "--threshold",
     metavar="PERCENT",
-    type=_percent,
+    type=_explained(_percent),
     help="Exit with 1 if a step's busy time grew by more. [default: 5%]",
 )
 @click.option(
@@ -45,13 +58,13 @@ def _percent(text: str) -> float:
 )
 @click.option(
     "--peak-teraflops",
-    type=schema.TERAFLOPS,
+    type=_explained(schema.TERAFLOPS),
     metavar="NUMBER",
     help="One device's dense bf16 peak, in place of the trace's.",
 )
 @click.option(
     "--peak-gigabytes-per-second",
-    type=schema.GIGABYTES_PER_SECOND,
+    type=_explained(schema.GIGABYTES_PER_SECOND),
     metavar="NUMBER",
     help="One device's memory bandwidth, in place of the trace's.",
 )

@@ -26,8 +26,10 @@ _CAVEATS = {
 @contextmanager
 def progress(total_bytes: int) -> Iterator[Callable[[int], None]]:
     console = Console(stderr=True)
-    hidden = total_bytes < _LONG_FILE_BYTES or not console.is_terminal
-    with Progress(console=console, transient=True, disable=hidden) as bar:
+    if total_bytes < _LONG_FILE_BYTES or not console.is_terminal:
+        yield lambda _: None  # before rich 14.3, even a disabled Progress prints an empty line
+        return
+    with Progress(console=console, transient=True) as bar:
         task = bar.add_task("Reading", total=total_bytes)
         yield lambda done: bar.update(task, completed=done)
 
