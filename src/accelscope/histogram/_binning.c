@@ -112,8 +112,11 @@ ALWAYS_INLINE void count_keys(const Row *row, const u64 *keys, i64 n, const char
         uintptr_t ahead = (uintptr_t)block + PREFETCH_BYTES;
         for (; i + 8 <= n; i += 8, ahead += (uintptr_t)(8 * stride)) {
             __builtin_prefetch((const void *)ahead);
-            for (int j = 0; j < 8; j++)
-                (lanes + j % LANES * n_bins)[bin_of_key(cells, shift, keys[i + j])]++;
+            /* All lookups, then all stores. Where the CPU may not guess that a load misses the
+             * stores before it, as under Spectre v4's mitigation, each would wait for the last. */
+            u64 bins[8];
+            for (int j = 0; j < 8; j++) bins[j] = bin_of_key(cells, shift, keys[i + j]);
+            for (int j = 0; j < 8; j++) (lanes + j % LANES * n_bins)[bins[j]]++;
         }
     }
     for (; i < n; i++) counts[bin_of_key(cells, shift, keys[i])]++;
