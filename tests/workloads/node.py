@@ -26,7 +26,7 @@ def pod_uid(*names):
 class Node:
     def __init__(self, folder, sysfs=None, pid_namespace=HOST_PIDS):
         self.proc, self.logs, self.sysfs = folder / "proc", folder / "log", sysfs or folder / "sys"
-        self._last_pid = 4000
+        self._last_pid = 3999
         for each in self.proc / "self/ns", self.logs / "pods", self.logs / "containers":
             each.mkdir(parents=True)
         (self.proc / "self/ns/pid").symlink_to(pid_namespace)
