@@ -5,6 +5,7 @@ Appending, slicing and deleting a slice are each atomic, so neither side takes a
 
 import math
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, SupportsFloat
 
@@ -32,7 +33,7 @@ def _rebuild(kind: "type[_Instrument]", target: Target, key: bytes) -> "_Instrum
     return kind(sender_for(target), key)
 
 
-class _Instrument:
+class _Instrument(ABC):
     def __init__(self, sender: Sender, key: bytes) -> None:
         self._sender = sender
         self._key = key
@@ -56,8 +57,9 @@ class _Instrument:
         if len(self._values) > _FULL:
             self._sender.spill()
 
+    @abstractmethod
     def _move_to(self, outbox: Outbox) -> None:
-        raise NotImplementedError
+        """Hand over the values that have gathered."""
 
 
 class Histogram(_Instrument):
