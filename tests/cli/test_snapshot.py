@@ -1,6 +1,7 @@
 import json
 import signal
 import subprocess
+from functools import partial
 
 from tests.support.commands import COMMAND, accelscope
 
@@ -21,7 +22,9 @@ def test_json_gives_a_reason_for_each_field_that_is_null():
 
 def test_watch_prints_a_line_each_interval_until_interrupted():
     arguments = [*COMMAND, "snapshot", "--demo", "--json", "--watch", "--interval=100ms"]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
+    # A script's background job ignores SIGINT, and so would its children.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         times = [json.loads(process.stdout.readline())["timestamp"] for _ in range(3)]
         process.send_signal(signal.SIGINT)
         process.communicate(timeout=20)
